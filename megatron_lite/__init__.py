@@ -1,0 +1,1 @@
+"""A Megatron-style toolchain for continued pretraining."""

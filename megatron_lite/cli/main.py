@@ -1,0 +1,68 @@
+"""The entry points: pick a command, and turn a user's mistake into a message and an exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from megatron_lite.errors import RunError, UserError
+
+COMMANDS = (
+    "prepare",
+    "preprocess",
+    "mix",
+    "convert",
+    "reshard",
+    "export",
+    "verify",
+    "train",
+    "eval",
+    "compare",
+    "preflight",
+    "ladder",
+    "inspect",
+    "repo",
+)
+INTERRUPTED = 130
+
+
+def run_script(work: Callable[[], object]) -> None:
+    """Run a command or a `$repo` script. Only our own bugs get a traceback."""
+    try:
+        work()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except BrokenPipeError:
+        # Python flushes stdout once more on exit, which would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(RunError.exit_status)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
+        wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
+        sys.exit(UserError.exit_status if isinstance(error, wrong_path) else RunError.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _describe() -> None:
+    """Convert, reshard, train and evaluate language models, and prepare their data."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    import typer
+
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    app = typer.Typer(
+        callback=_describe,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    # A command pays only for its own imports.
+    for name in [name for name in COMMANDS if arguments[:1] == [name]] or COMMANDS:
+        app.command(name)(importlib.import_module(f"megatron_lite.cli.{name}").command)
+    run_script(lambda: app(arguments, prog_name="megatron-lite"))

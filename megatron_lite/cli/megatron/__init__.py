@@ -1,0 +1,1 @@
+"""Megatron-LLM's command lines, translated to the native commands."""

@@ -1,0 +1,1 @@
+"""The transformer; knows nothing of ranks."""

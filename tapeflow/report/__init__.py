@@ -1,0 +1,1 @@
+"""Events and graphs, shown to people."""

@@ -1,0 +1,1 @@
+"""Syntax tree to graph; reads no task state."""
