@@ -1,0 +1,69 @@
+"""Users' text made safe to show, and quantities written for people."""
+
+import os
+import re
+
+# Control characters, the overrides that reorder text, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_TAIL_BYTES = 32 * 1024
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever would steer a terminal, such as `\\x1b`, except the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut the middle out of a long text: paths and realization names differ at both ends."""
+    if len(text) <= width:
+        return text
+    head = width // 2
+    return f"{text[:head]}…{text[len(text) - (width - head - 1) :]}"
+
+
+def log_tail(path: str, lines: int = 20) -> list[str]:
+    """The last lines of a log as a terminal would have left them, without colours. Empty if it cannot be read."""
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            end = log.read(_TAIL_BYTES).decode(errors="replace").rstrip()
+    except OSError:
+        return []
+    if not end:
+        return []
+    # A progress bar redraws itself after a carriage return, so only its last state counts.
+    drawn = (line.rstrip().rpartition("\r")[2] for line in end.split("\n")[-lines:])
+    return [printable(_TERMINAL_CODE.sub("", line).expandtabs()) for line in drawn]
+
+
+def duration(seconds: float) -> str:
+    """`0.4s`, `12s`, `3m 05s`, `2h 10m` or `3d 04h`."""
+    if seconds < 9.95:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours:02}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def size(byte_count: float) -> str:
+    """`512 B` or `1.5 GiB`."""
+    if byte_count < 1024:
+        return f"{byte_count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
+        byte_count /= 1024
+        if byte_count < 1024:
+            return f"{byte_count:.1f} {unit}"
+    return f"{byte_count / 1024:.1f} TiB"
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 task` or `1,200 tasks`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
