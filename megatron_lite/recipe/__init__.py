@@ -1,0 +1,1 @@
+"""Recipe files: what a run trains, on what, and for how long."""

@@ -1,0 +1,141 @@
+"""A recipe file and its overrides, checked and turned into a Recipe; and a Recipe back into a file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from megatron_lite.errors import UserError, suggest
+from megatron_lite.recipe.layers import Key, Layers, dotted, read_layers
+from megatron_lite.recipe.presets import PRESETS
+from megatron_lite.recipe.spec import Recipe
+from megatron_lite.recipe.units import DURATION_EXAMPLES
+
+# A hub name such as `org/model` is no path, so these are made absolute only when they exist.
+_MAY_NAME_A_HUB_MODEL = {("parent", "checkpoint"), ("data", "tokenizer")}
+
+
+def load_recipe(file: Path, overrides: Sequence[str] = ()) -> Recipe:
+    return recipe_from(read_layers(file, overrides))
+
+
+def recipe_from(layers: Layers) -> Recipe:
+    tree = dict(layers.tree)
+    if isinstance(model := tree.get("model"), dict) and "preset" in model:
+        tree["model"] = _apply_preset(model, layers)
+    data = tree.get("data")
+    root = data.get("root") if isinstance(data, dict) else None
+    reader = _Reader(layers)
+    if isinstance(root, str):
+        reader.root = reader.absolute(root, ("data", "root"))
+    recipe: Recipe = reader.read(tree, inspect.type_info(Recipe), ())
+    _check_mix_names(recipe, layers)
+    return recipe
+
+
+def recipe_toml(recipe: Recipe) -> str:
+    """The recipe with its defaults written out. Loading it gives the same recipe."""
+    import tomli_w
+
+    return tomli_w.dumps(_without_none(msgspec.to_builtins(recipe)))
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_none(item) for name, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _mistake(layers: Layers, key: Key, message: str) -> UserError:
+    return UserError(f"{layers.origin(key).locate(key)}: {dotted(key) + ': ' if key else ''}{message}")
+
+
+def _apply_preset(model: dict[str, Any], layers: Layers) -> dict[str, Any]:
+    own = dict(model)
+    name = str(own.pop("preset"))
+    if name not in PRESETS:
+        raise _mistake(layers, ("model", "preset"), f"there is no preset '{name}'. {suggest(name, PRESETS)}")
+    return msgspec.to_builtins(PRESETS[name]) | own
+
+
+def _check_mix_names(recipe: Recipe, layers: Layers) -> None:
+    groups = {source.group for source in recipe.sources.values() if source.group}
+    for index, stage in enumerate(recipe.mix):
+        for table, kind, known in (
+            ("weights", "source", set(recipe.sources)),
+            ("groups", "group", groups),
+            ("targets", "group", groups),
+        ):
+            for name in getattr(stage, table):
+                if name not in known:
+                    message = f"[sources] has no {kind} '{name}'. {suggest(name, known)}"
+                    raise _mistake(layers, ("mix", index, table, name), message)
+
+
+class _Reader:
+    """Converts table by table, so that a mistake is named by its whole key, with the keys or values to choose from."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.layers = layers
+        self.root: str | None = None
+
+    def read(self, value: Any, kind: inspect.Type, key: Key) -> Any:
+        if isinstance(kind, inspect.UnionType):
+            for member in kind.types:
+                value = self.read(value, member, key)
+        elif isinstance(kind, inspect.Metadata):
+            return self._read_text(value, (kind.extra_json_schema or {}).get("title"), key)
+        elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
+            return self._read_table(value, kind, key)
+        elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
+            present = {name: item for name, item in value.items() if item is not None}
+            return {name: self.read(item, kind.value_type, (*key, name)) for name, item in present.items()}
+        elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
+            return [self.read(item, kind.item_type, (*key, index)) for index, item in enumerate(value)]
+        elif isinstance(kind, inspect.LiteralType) and isinstance(value, str) and value not in kind.values:
+            raise _mistake(self.layers, key, f"'{value}' is not known. {suggest(value, map(str, kind.values))}")
+        return value
+
+    def absolute(self, path: str, key: Key) -> str:
+        if "://" in path:
+            return path
+        path = os.path.expanduser(path)
+        file = self.layers.origin(key).file
+        if file and self.root and _is_in_source(key):
+            return os.path.join(self.root, path)
+        whole = os.path.abspath(os.path.join(file.parent if file else "", path))
+        return path if key in _MAY_NAME_A_HUB_MODEL and not os.path.exists(whole) else whole
+
+    def _read_text(self, value: Any, title: str | None, key: Key) -> Any:
+        if title == "duration" and isinstance(value, int | float):
+            raise _mistake(self.layers, key, f"{value} has no unit. Write it like {DURATION_EXAMPLES}.")
+        return self.absolute(value, key) if title == "path" and isinstance(value, str) else value
+
+    def _read_table(self, table: dict[str, Any], kind: inspect.StructType, key: Key) -> Any:
+        fields = {field.name: field for field in kind.fields}
+        for name in table:
+            if name not in fields:
+                raise _mistake(self.layers, (*key, name), f"there is no such key. {suggest(name, fields)}")
+        if _is_in_source(key) and "path" not in table and self.root:
+            table = table | {"path": os.path.join(self.root, str(key[-1]))}
+        values = {
+            name: self.read(value, fields[name].type, (*key, name))
+            for name, value in table.items()
+            if value is not None
+        }
+        if missing := [name for name, field in fields.items() if field.required and name not in values]:
+            raise _mistake(self.layers, key, f"add {', '.join(f'`{name}`' for name in missing)}: there is no default.")
+        try:
+            return msgspec.convert(values, kind.cls)
+        except msgspec.ValidationError as error:
+            message, _, place = str(error).partition(" - at `$.")
+            inner = place.rstrip("`").partition("[")[0]
+            found = f" (it is {table[inner]!r})" if inner in table else ""
+            raise _mistake(self.layers, (*key, inner) if inner else key, f"{message}{found}.") from None
+
+
+def _is_in_source(key: Key) -> bool:
+    return (key[:1] == ("sources",) and len(key) > 1) or (key[:2] == ("validation", "sets") and len(key) > 2)

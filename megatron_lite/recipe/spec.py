@@ -1,0 +1,184 @@
+"""A recipe: everything that one training run needs to know. Format version 1; docs/recipes.md describes each key."""
+
+from typing import Literal
+
+from megatron_lite.architecture import Architecture
+from megatron_lite.recipe.fields import (
+    Amount,
+    DurationText,
+    Natural,
+    PathText,
+    Positive,
+    Share,
+    Table,
+    check_durations,
+)
+from megatron_lite.recipe.stages import BatchStage, LearningRate, MixStage
+from megatron_lite.recipe.units import parse_count
+
+RECIPE_VERSION = 1
+
+Choice = Literal["keep", "reset"]
+Preset = Literal["finetune", "anneal", "phase", "continue"]
+CARRIED = ("moments", "step", "clock", "cursors", "ema")
+KEPT_BY_PRESET: dict[Preset, frozenset[str]] = {
+    "finetune": frozenset(),
+    "anneal": frozenset({"moments"}),
+    "phase": frozenset(CARRIED) - {"clock"},
+    "continue": frozenset(CARRIED),
+}
+
+
+class Parent(Table, frozen=True, kw_only=True):
+    """The checkpoint that a run starts from, and what it keeps besides the weights."""
+
+    checkpoint: PathText | None = None
+    # The recipe that trains the parent, so that preflight can follow a lineage before any checkpoint exists.
+    recipe: PathText | None = None
+    # By default the parent's newest.
+    step: Natural | None = None
+    preset: Preset = "finetune"
+    moments: Choice | None = None
+    step_count: Choice | None = None
+    # The schedules and `length` are read on this clock.
+    clock: Choice | None = None
+    cursors: Choice | None = None
+    ema: Choice | None = None
+
+    def keeps(self, part: str) -> bool:
+        """Whether one of CARRIED is taken over: by its own key, or else by the preset."""
+        choice = getattr(self, "step_count" if part == "step" else part)
+        return choice == "keep" if choice else part in KEPT_BY_PRESET[self.preset]
+
+
+class Source(Table, frozen=True, kw_only=True):
+    """One named set of tokens."""
+
+    # .bin/.idx prefixes or .npy files; wildcards and URLs too. By default the source's name, under `data.root`.
+    path: PathText | tuple[PathText, ...] = ()
+    # Only for headerless files, which cannot say.
+    dtype: Literal["uint16", "uint32"] | None = None
+    group: str | None = None
+    # A declared size, which preflight uses while the data is absent.
+    tokens: Positive | str | None = None
+    max_passes: Amount | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None:
+            parse_count(self.tokens)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
+
+
+class Data(Table, frozen=True, kw_only=True):
+    seq_length: Positive
+    seed: Natural = 1234
+    # The folder or URL that the sources' relative paths start from.
+    root: PathText | None = None
+    # By default the parent's.
+    tokenizer: PathText | None = None
+    order: Literal["epochs", "megatron"] = "epochs"
+    # Shares of each source's documents for training, validation and test, like "969,30,1".
+    split: str | None = None
+    document_attention: bool = False
+    reset_positions: bool = False
+    mask_eod_loss: bool = False
+    repetition_filter: bool = False
+    cache: PathText | None = None
+
+
+class Optimizer(Table, frozen=True, kw_only=True):
+    beta1: Share = 0.9
+    beta2: Share = 0.95
+    epsilon: Amount = 1e-8
+    # 0 turns clipping off.
+    clip: Amount = 1.0
+    weight_decay: Amount = 0.1
+    decay: tuple[Literal["matrices", "embedding", "head", "norms", "biases"], ...] = ("matrices", "embedding", "head")
+    z_loss: Amount = 0.0
+    ema: Share | None = None
+    # Train only the embedding and the output head.
+    freeze_layers: bool = False
+    hidden_dropout: Share = 0.0
+    attention_dropout: Share = 0.0
+    # So many skipped updates in a row stop the run.
+    max_skipped: Positive = 10
+
+
+class Compute(Table, frozen=True, kw_only=True):
+    """How the work is done. Apart from rounding, none of it changes the result."""
+
+    tp: Positive = 1
+    pp: Positive = 1
+    micro_batch: Positive = 1
+    sequence_parallel: bool = True
+    precision: Literal["bf16", "fp32"] = "bf16"
+    recompute: Literal["none", "selective", "full"] = "none"
+    # With `full`, only layers 0, n, 2n... are recomputed.
+    recompute_every: Positive = 1
+
+
+class Validation(Table, frozen=True, kw_only=True):
+    sets: dict[str, Source] = {}
+    # By default only at the end.
+    every: DurationText | None = None
+    batches: Natural = 10
+
+    def __post_init__(self) -> None:
+        check_durations(every=self.every)
+
+
+class Checkpoints(Table, frozen=True, kw_only=True):
+    folder: PathText | None = None
+    # There is always a save at the end.
+    every: DurationText | None = None
+    # Saves in between, of which only the newest stays.
+    ephemeral_every: DurationText | None = None
+    # By default all stay.
+    keep_last: Positive | None = None
+    keep_every: DurationText | None = None
+    # Steps that are saved, never removed and not counted.
+    protect: tuple[Positive, ...] = ()
+    background: bool = False
+
+    def __post_init__(self) -> None:
+        check_durations(every=self.every, ephemeral_every=self.ephemeral_every, keep_every=self.keep_every)
+
+
+class Log(Table, frozen=True, kw_only=True):
+    every: DurationText = "1 step"
+    tensorboard: PathText | None = None
+    jsonl: PathText | None = None
+    wandb_project: str | None = None
+
+    def __post_init__(self) -> None:
+        check_durations(every=self.every)
+
+
+class Recipe(Table, frozen=True, kw_only=True):
+    version: int = RECIPE_VERSION
+    # By default the file's name.
+    name: str = ""
+    length: DurationText
+    # For the initial weights and dropout; `data.seed` orders the samples.
+    seed: Natural = 1234
+    # By default the parent's. In a file, `preset` can fill it in.
+    model: Architecture | None = None
+    parent: Parent | None = None
+    data: Data
+    sources: dict[str, Source] = {}
+    mix: tuple[MixStage, ...] = (MixStage(),)
+    batch: tuple[BatchStage, ...]
+    learning_rate: LearningRate
+    optimizer: Optimizer = Optimizer()
+    compute: Compute = Compute()
+    validation: Validation = Validation()
+    checkpoints: Checkpoints = Checkpoints()
+    log: Log = Log()
+
+    def __post_init__(self) -> None:
+        check_durations(length=self.length)
+        if not self.batch or not self.mix:
+            raise ValueError("`batch` and `mix` each need at least one stage")
