@@ -1,0 +1,258 @@
+"""SentencePiece and Hugging Face tokenizers behind one interface, with an identity that says when two agree."""
+
+import hashlib
+import itertools
+import json
+import re
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_lite.errors import UserError, suggest
+from megatron_lite.files import atomic_file, read_text
+
+if TYPE_CHECKING:
+    import tokenizers
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+MEGATRON_TYPES = ("SentencePieceTokenizer", "PretrainedFromHF", "GPT2BPETokenizer", "FalconTokenizer")
+
+_USUAL_END_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# Converters spell some byte pieces out: Gemma's <0x09> is a tab in its tokenizer.json.
+_SPELLED_OUT = {f"<0x{byte:02X}>": chr(byte) for byte in range(128)}
+
+
+class Tokenizer(ABC):
+    """`eod` is the id that ends a document. `files` maps Hugging Face's file names to where they lie."""
+
+    def __init__(self, pieces: list[str], eod: int, files: dict[str, Path]) -> None:
+        self.pieces, self.eod, self.files = pieces, eod, files
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of what each id means: equal for a tokenizer.model and the tokenizer.json made from it."""
+        return self.identity_of_first(self.vocab_size)
+
+    def identity_of_first(self, count: int) -> str:
+        """The identity before any later tokens were added."""
+        pieces = [_SPELLED_OUT.get(piece, piece) for piece in self.pieces[:count]]
+        return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:32]
+
+    def copy_to(self, folder: Path) -> None:
+        """Copy the files, so that `load_tokenizer(folder)` and transformers find them."""
+        for name, path in self.files.items():
+            with atomic_file(folder / name) as partial:
+                shutil.copyfile(path, partial)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, without an EOD."""
+
+
+class _SentencePiece(Tokenizer):
+    """As in Megatron-LLM: no BOS, and special tokens in the text become their ids and split it."""
+
+    def __init__(self, path: Path, new_tokens: bool, extra_tokens: Sequence[str]) -> None:
+        import sentencepiece
+
+        try:
+            model = self._model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError):
+            raise UserError(f"{path} is not a SentencePiece model. Name a tokenizer.model file.") from None
+        pieces = model.id_to_piece(list(range(model.vocab_size())))
+        ids = {piece: number for number, piece in enumerate(pieces)}
+        own = {"<PAD>": model.pad_id(), "<BOS>": model.bos_id(), "<EOS>": model.eos_id()}
+        special = ["<CLS>", "<SEP>", "<EOD>", "<MASK>"]
+        special += [pieces[number] if number >= 0 else name for name, number in own.items()]
+        special = [token for token in special if new_tokens or token in ids] + list(extra_tokens)
+        for token in special:
+            if token not in ids:
+                ids[token] = len(pieces)
+                pieces.append(token)
+        eod = ids.get("<EOD>", model.eos_id())
+        if eod < 0:
+            raise UserError(f"{path} has no token to end a document with. Leave out --no_new_tokens to add one.")
+        self._special_ids = {token: ids[token] for token in special}
+        self._special = re.compile(f"({'|'.join(map(re.escape, special))})")
+        files = _files_in(path.parent) if path.name == "tokenizer.model" else {"tokenizer.model": path}
+        super().__init__(pieces, eod, files)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._model.encode(list(texts), num_threads=1)
+        for number, text in enumerate(texts):
+            if self._special.search(text):
+                encoded[number] = self._encode_around_special(text)
+        return encoded
+
+    def _encode_around_special(self, text: str) -> list[int]:
+        ids = []
+        for stretch, is_special in zip(self._special.split(text), itertools.cycle((False, True))):
+            ids += [self._special_ids[stretch]] if is_special else self._model.encode(stretch)
+        return ids
+
+
+class _HuggingFace(Tokenizer):
+    """As AutoTokenizer encodes: with its own special tokens, so a BOS where it adds one."""
+
+    def __init__(
+        self, backend: "tokenizers.Tokenizer", end_token: str, files: dict[str, Path], extra_tokens: Sequence[str]
+    ) -> None:
+        # A tokenizer.json may be saved with these on, which would cut or pad every document.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.add_special_tokens(list(extra_tokens))
+        ids = backend.get_vocab()
+        if end_token not in ids:
+            raise UserError(f"the end token {end_token!r} is not in the vocabulary. Check eos_token in its config.")
+        pieces = [""] * (max(ids.values()) + 1)
+        for piece, number in ids.items():
+            pieces[number] = piece
+        self._backend = backend
+        super().__init__(pieces, ids[end_token], files)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def load_tokenizer(name: str | Path, extra_tokens: Sequence[str] = ()) -> Tokenizer:
+    """Load a file, a folder or a hub name. Of a folder's files, tokenizer.json wins over tokenizer.model."""
+    path = _locate(name)
+    if path.is_dir() and not (path / "tokenizer.json").is_file() and (path / "tokenizer.model").is_file():
+        path /= "tokenizer.model"
+    if path.is_file() and path.suffix != ".json":
+        return _SentencePiece(path, False, extra_tokens)
+    return _load_hugging_face(path, extra_tokens)
+
+
+def load_megatron_tokenizer(
+    tokenizer_type: str,
+    vocab_file: str | None,
+    *,
+    merge_file: str | None = None,
+    new_tokens: bool = True,
+    vocab_extra_ids: int = 0,
+    vocab_extra_ids_list: str | None = None,
+) -> Tokenizer:
+    """The tokenizer that Megatron-LLM's flags of these names describe."""
+    if tokenizer_type not in MEGATRON_TYPES:
+        raise UserError(
+            f"--tokenizer_type {tokenizer_type} is not supported. {suggest(tokenizer_type, MEGATRON_TYPES)}"
+        )
+    if tokenizer_type == "FalconTokenizer":
+        vocab_file = vocab_file or "tiiuae/falcon-40b"
+    if not vocab_file:
+        raise UserError(f"--tokenizer_type {tokenizer_type} needs --vocab_file: the tokenizer's file or folder.")
+    if bool(merge_file) != (tokenizer_type == "GPT2BPETokenizer"):
+        raise UserError("--merge_file and --tokenizer_type GPT2BPETokenizer go together. Give both or neither.")
+    extra_tokens = [f"<extra_id_{number}>" for number in range(vocab_extra_ids)]
+    extra_tokens += filter(None, (vocab_extra_ids_list or "").split(","))
+    path = _locate(vocab_file)
+    if merge_file:
+        return _load_gpt2(path, Path(merge_file), extra_tokens)
+    if tokenizer_type == "SentencePieceTokenizer":
+        return _SentencePiece(path / "tokenizer.model" if path.is_dir() else path, new_tokens, extra_tokens)
+    return _load_hugging_face(path if path.is_dir() or path.suffix == ".json" else path.parent, extra_tokens)
+
+
+def _locate(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    if not _HUB_NAME.fullmatch(str(name)) or path.suffix in (".json", ".model"):
+        raise UserError(f"there is no tokenizer at {name}. Give a file, a folder or a name on the Hugging Face hub.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(TOKENIZER_FILES)))
+    except Exception as error:  # The hub's client lets its transport's errors through.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"the tokenizer {name} is not a path here, and the hub did not give it: {reason}") from None
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        if path.is_file():
+            try:
+                settings |= {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
+            except (ValueError, AttributeError) as error:
+                raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from None
+    return settings
+
+
+def _load_hugging_face(path: Path, extra_tokens: Sequence[str]) -> Tokenizer:
+    folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
+    if not file.is_file():
+        return _load_through_transformers(folder, extra_tokens)
+    # Importing transformers would cost seconds in every rank and every task.
+    import tokenizers
+
+    text = read_text(file)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{file} is not a tokenizer.json ({error}). Name the model's folder instead.") from None
+    settings = _read_settings(folder)
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if backend.token_to_id(token["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**token)])
+    usual = (token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None)
+    end_token = settings.get("eos_token") or next(usual, None)
+    if end_token is None:
+        raise UserError(f"{file} has no token to end a document with. Set eos_token in tokenizer_config.json.")
+    files = _files_in(folder) if file.name == "tokenizer.json" else {"tokenizer.json": file}
+    return _HuggingFace(
+        backend, end_token["content"] if isinstance(end_token, dict) else end_token, files, extra_tokens
+    )
+
+
+def _load_through_transformers(folder: Path, extra_tokens: Sequence[str]) -> Tokenizer:
+    """Without a tokenizer.json, only the model's own tokenizer class knows how to put the files together."""
+    if not has_tokenizer(folder):
+        raise UserError(f"{folder} holds no tokenizer.json, tokenizer.model or vocab.json. Name a model's folder.")
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return _HuggingFace(loaded.backend_tokenizer, loaded.eos_token, _files_in(folder), extra_tokens)
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"transformers cannot load the tokenizer in {folder}: {error}") from None
+
+
+def _load_gpt2(vocab: Path, merges: Path, extra_tokens: Sequence[str]) -> Tokenizer:
+    import tokenizers
+
+    try:
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{vocab} and {merges} are not GPT-2's vocab.json and merges.txt: {error}") from None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return _HuggingFace(backend, "<|endoftext|>", {"vocab.json": vocab, "merges.txt": merges}, extra_tokens)

@@ -1,0 +1,35 @@
+"""How far a run has come. With the recipe it decides the next batch, whatever the layout."""
+
+import msgspec
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    """What decided the order of a source's samples, and so what its cursor means."""
+
+    content: str  # Equal for the same tokens wherever they lie.
+    seq_length: int
+    seed: int
+    # Megatron's shuffle depends on how many samples were asked for, so the first request holds for good.
+    # 0 stands for the shuffle per epoch, which depends on no such thing.
+    planned: int = 0
+
+
+class Position(msgspec.Struct, frozen=True, kw_only=True):
+    """A place in a stream of mixed samples. `Position()` is its start. The tables are keyed by source."""
+
+    cursors: dict[str, int] = {}  # Samples drawn so far.
+    orders: dict[str, Order] = {}
+    weights: dict[str, float] = {}  # The mix in force: normalised, without zeros.
+    drawn: dict[str, int] = {}  # Samples drawn since that mix took effect.
+    owed: dict[str, float] = {}  # The fractions of a sample that earlier mixes left undrawn.
+    # Megatron-LLM's checkpoints count samples but not their sources; the first draw works those out.
+    unattributed: int = 0
+
+
+class Progress(msgspec.Struct, frozen=True, kw_only=True):
+    step: int = 0
+    clock: int = 0  # The place on the schedules: behind `step` after a skipped update, and can be reset alone.
+    samples: int = 0
+    tokens: int = 0
+    train: Position = Position()
+    validation: Position = Position()
