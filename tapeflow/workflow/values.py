@@ -1,0 +1,48 @@
+"""What a variable is bound to once every name in it has been looked up.
+
+Globals and references to parameters are gone by now: each stands replaced by the value that it named. Every value
+knows the branch points that it may pass on to a realization (`points`) and those that it always does (`certain`).
+"""
+
+from msgspec import Struct
+
+from tapeflow.errors import Span
+
+
+class _Value(Struct, frozen=True, eq=False, gc=False):
+    span: Span
+    points: frozenset[str]
+    certain: frozenset[str]
+
+
+class Constant(_Value):
+    text: str  # on an input, an absolute path
+
+
+class Output(_Value):
+    task: str
+    name: str
+
+
+class Choice(_Value):
+    point: str
+    branches: "dict[str, Value]"
+
+
+class Graft(_Value):
+    """`source[A:x,B:*]`: A is fixed and B is starred."""
+
+    source: "Value"
+    fixed: dict[str, str]
+    starred: tuple[str, ...]
+
+
+Value = Constant | Output | Choice | Graft
+
+
+def subset_point(point: str) -> str:
+    """The stand-in branch point whose branch says which of `point`'s branches a glob gathers.
+
+    Under `tapeflow_globs=plan` the subset passes downstream and into names just as a branch does.
+    """
+    return f"{point}:*"
