@@ -1,0 +1,197 @@
+"""The journal of one attempt at a realization.
+
+Format, version 1. Attempt N is the text file `OUTPUT/.attempts/Task/Realization/N`, counted from 1. It lies outside
+the realization's folder, which may go to the attic. Its first line is the Claim, as JSON. The rest is appended:
+
+    job ID               Slurm has accepted the job
+    started TIME         the body begins; once more after each requeue, which cancels the three lines below
+    stop VERDICT         the body was told to stop, so it has not finished, whatever it exits with
+    missing PATH         the body exited with 0, but this output does not exist
+    exit STATUS TIME     the body has ended
+    memory BYTES         the most memory that the body was seen to use
+    closed TIME VERDICT  an engine has drawn the conclusion; for `done`, it has written the record
+
+A line counts only once its newline is there, and other lines are passed over. Appending to a file that exists needs no
+further process, nearly always works on a full disk, and is seen at once by the next `open` over NFS, where a new file
+can stay hidden for a minute. `N.log`, beside it, holds what Slurm had to say.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+import msgspec
+
+from tapeflow.errors import TapeflowError
+from tapeflow.state.process import Process
+
+VERSION = 1
+FOLDER = ".attempts"
+
+# Verdicts: how an attempt ended.
+DONE = "done"
+FAILED = "failed"
+REJECTED = "rejected by Slurm"
+TIMEOUT = "timed out"
+OUT_OF_MEMORY = "out of memory"
+NODE_FAILURE = "node failure"
+PREEMPTED = "preempted"
+CANCELLED = "cancelled"
+INTERRUPTED = "interrupted"
+LOST = "lost"
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    """What is known of an attempt before it starts."""
+
+    version: int
+    token: str  # unique; in the environment of the attempt's processes and in the name of its job
+    lineage: str  # the token of the attempt that began the folder; differs from `token` only after a resume
+    created: float
+    launcher: Process  # runs the body, or calls sbatch; nothing starts once it is dead
+    engine: Process
+    user: int
+    cluster: str  # Slurm's name for itself; "" for a local attempt
+    time_limit: float  # seconds, for the watching engine to enforce; 0 for none
+    grace: float  # seconds between being told to stop and being killed
+    fingerprint: msgspec.Raw  # taken before the start, so that any later engine can write the record
+
+
+class Attempt(msgspec.Struct, gc=False):
+    """A journal as it was when it was read."""
+
+    path: str
+    number: int
+    claim: Claim
+    job: str = ""
+    started: float = 0.0  # the first start; 0 if the body never began
+    ended: float = 0.0
+    requeues: int = 0
+    stop: str = ""
+    missing: str = ""
+    status: int | None = None
+    peak_memory: int = 0  # 0 when unknown
+    verdict: str = ""  # "" until it is closed
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the body ran to its end and made its outputs. Until it is closed, the record may be unwritten."""
+        return self.status == 0 and not self.stop and not self.missing and self.verdict in ("", DONE)
+
+    @property
+    def seconds(self) -> float:
+        """From its first start to its end, or until now."""
+        return (self.ended or time.time()) - self.started if self.started else 0.0
+
+    @property
+    def slurm_log(self) -> str:
+        return f"{self.path}.log"
+
+
+def attempts_folder(root: str, key: str) -> str:
+    return f"{root}/{FOLDER}/{key}"
+
+
+def latest_attempt(root: str, key: str) -> Attempt | None:
+    """The attempt that holds, or last held, the realization `key` of the output folder `root`."""
+    folder = attempts_folder(root, key)
+    numbers = _numbers(folder)
+    return read_attempt(f"{folder}/{max(numbers)}") if numbers else None
+
+
+def all_attempts(root: str, key: str) -> list[Attempt]:
+    """The realization's attempts, oldest first."""
+    folder = attempts_folder(root, key)
+    return [read_attempt(f"{folder}/{number}") for number in sorted(_numbers(folder))]
+
+
+def read_attempt(path: str) -> Attempt:
+    with open(path, "rb", buffering=0) as journal:
+        first, _, rest = journal.readall().partition(b"\n")
+    attempt = Attempt(path, int(path.rpartition("/")[2]), _decode_claim(first, path))
+    for line in os.fsdecode(rest).split("\n")[:-1]:
+        with suppress(ValueError):
+            _apply(attempt, *line.partition(" ")[::2])
+    return attempt
+
+
+def note(attempt: Attempt, *lines: str) -> None:
+    """Append lines to the journal, in one write, and apply them to `attempt`."""
+    descriptor = os.open(attempt.path, os.O_WRONLY | os.O_APPEND)
+    try:
+        os.write(descriptor, os.fsencode("".join(f"{line}\n" for line in lines)))
+    finally:
+        os.close(descriptor)
+    for line in lines:
+        _apply(attempt, *line.partition(" ")[::2])
+
+
+def close(attempt: Attempt, verdict: str) -> None:
+    """Conclude an attempt of which nothing runs any more."""
+    note(attempt, f"closed {time.time():.3f} {verdict}")
+
+
+def describe(attempt: Attempt, verdict: str) -> str:
+    """The verdict with its particulars, such as `exit status 3`."""
+    if verdict == LOST:
+        return "lost: it was killed, or its machine went down"
+    if verdict != FAILED or attempt.status is None:
+        return verdict
+    if attempt.missing:
+        return f"its output {attempt.missing} was not created"
+    if attempt.status == 0:
+        return "its outputs were gone before they were recorded"
+    return f"exit status {attempt.status}" + (" (killed, perhaps for lack of memory)" if attempt.status == 137 else "")
+
+
+def _numbers(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+    except FileNotFoundError:
+        return []
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+_CLAIM = msgspec.json.Decoder(Claim)
+_NOBODY = Process("", "", "", 0, "")
+
+
+def _decode_claim(line: bytes, path: str) -> Claim:
+    try:
+        if (version := msgspec.json.decode(line, type=_Version).version) > VERSION:
+            raise TapeflowError(f"{path} has format version {version}, from a newer tapeflow", hint="Upgrade tapeflow.")
+        return _CLAIM.decode(line)
+    except msgspec.DecodeError:
+        # A claim is linked into place whole, so only a power cut leaves a torn one, and that ended its attempt too.
+        return Claim(VERSION, "", "", 0.0, _NOBODY, _NOBODY, -1, "", 0.0, 0.0, msgspec.Raw(b"null"))
+
+
+def _apply(attempt: Attempt, word: str, rest: str) -> None:
+    match word:
+        case "job":
+            attempt.job = rest
+        case "started":
+            attempt.requeues += bool(attempt.started)
+            attempt.started = attempt.started or _time(rest)
+            attempt.stop, attempt.missing, attempt.status, attempt.ended = "", "", None, 0.0
+        case "stop":
+            # The first reason is the true one. A stop that comes after the end has stopped nothing.
+            if attempt.status is None:
+                attempt.stop = attempt.stop or rest
+        case "missing":
+            attempt.missing = rest
+        case "exit":
+            status, when = rest.split(" ")
+            attempt.status, attempt.ended = int(status), _time(when)
+        case "memory":
+            attempt.peak_memory = max(attempt.peak_memory, int(rest))
+        case "closed":
+            when, verdict = rest.split(" ", 1)
+            attempt.ended, attempt.verdict = attempt.ended or _time(when), attempt.verdict or verdict
+
+
+def _time(text: str) -> float:
+    return float(text.replace(",", "."))  # bash writes the locale's decimal mark

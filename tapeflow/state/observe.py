@@ -1,0 +1,95 @@
+"""Whether attempts are queued, running or over. Nothing here writes, and what cannot be known counts as alive."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tapeflow.state import attempt as journal
+from tapeflow.state import squeue
+from tapeflow.state.attempt import Attempt, read_attempt
+from tapeflow.state.process import is_dead, is_within_reach
+
+Phase = Literal["queued", "running", "ended"]
+
+
+class Sighting(NamedTuple):
+    attempt: Attempt  # read afresh
+    phase: Phase
+    verdict: str = ""  # once it has ended: `done`, or why not
+    remark: str = ""  # until then: what it waits for, or where it is
+
+    @property
+    def reason(self) -> str:
+        """One line for people."""
+        return journal.describe(self.attempt, self.verdict) if self.verdict else self.remark
+
+
+def observe(attempts: Iterable[Attempt]) -> list[Sighting]:
+    """A sighting of each attempt, in order, with at most one call of squeue."""
+    sightings = [_observe_launcher(attempt) for attempt in attempts]
+    if jobs := [index for index, sighting in enumerate(sightings) if sighting.phase != "ended" and _is_job(sighting)]:
+        for index, sighting in zip(jobs, _observe_jobs([sightings[index] for index in jobs]), strict=True):
+            sightings[index] = sighting
+    return sightings
+
+
+_SUBMITTING = "being submitted"
+
+
+def _is_job(sighting: Sighting) -> bool:
+    return bool(sighting.attempt.claim.cluster) and sighting.remark != _SUBMITTING
+
+
+def _observe_launcher(attempt: Attempt) -> Sighting:
+    """All that the journal and this host can tell."""
+    claim = attempt.claim
+    if attempt.verdict or not claim.token:
+        return Sighting(attempt, "ended", attempt.verdict or journal.LOST)
+    # In this order: what a dead launcher wrote is all there.
+    dead = is_dead(claim.launcher)
+    attempt = read_attempt(attempt.path)
+    if attempt.verdict or attempt.succeeded:
+        return Sighting(attempt, "ended", attempt.verdict or journal.DONE)
+    if claim.cluster:
+        if not attempt.job and not dead and attempt.status is None:
+            return Sighting(attempt, "queued", remark=_SUBMITTING)
+        return Sighting(attempt, "running" if attempt.started else "queued", remark="Slurm does not answer")
+    if dead or attempt.status is not None:
+        return Sighting(attempt, "ended", _own_verdict(attempt))
+    return Sighting(attempt, "running", remark="" if is_within_reach(claim.launcher) else f"on {claim.launcher.host}")
+
+
+def _observe_jobs(unsure: list[Sighting]) -> list[Sighting]:
+    claims = [sighting.attempt.claim for sighting in unsure]
+    jobs = squeue.list_jobs(claim.user for claim in claims)
+    if jobs is None:
+        return unsure
+    attempts = [read_attempt(sighting.attempt.path) for sighting in unsure]
+    forgotten = [attempt.job for attempt in attempts if attempt.job and attempt.claim.token not in jobs]
+    accounted = squeue.accounted_verdicts(forgotten)
+    return [_judge_job(attempt, jobs.get(attempt.claim.token), accounted.get(attempt.job, "")) for attempt in attempts]
+
+
+def _judge_job(attempt: Attempt, job: squeue.Job | None, accounted: str) -> Sighting:
+    if attempt.verdict or attempt.succeeded:
+        return Sighting(attempt, "ended", attempt.verdict or journal.DONE)
+    if job and not job.verdict:
+        attempt.job = job.id
+        if job.waiting:
+            return Sighting(attempt, "queued", remark=f"job {job.id}" + f": {job.reason}" * (job.reason != "None"))
+        return Sighting(attempt, "running", remark=f"job {job.id}")
+    claim = attempt.claim
+    if not job and (claim.user != os.getuid() or claim.cluster != squeue.cluster_name()):
+        # Absence proves nothing: a site may hide other users' jobs, and two clusters may share a disk.
+        if attempt.status is not None and not attempt.stop:
+            return Sighting(attempt, "ended", _own_verdict(attempt))
+        return Sighting(attempt, "running" if attempt.started else "queued", remark=f"on the cluster {claim.cluster}")
+    said = job.verdict if job else accounted
+    logged = squeue.logged_verdict(attempt)
+    if logged == journal.OUT_OF_MEMORY:  # some sites' Slurm reports it as a plain failure
+        return Sighting(attempt, "ended", logged)
+    return Sighting(attempt, "ended", said if said not in ("", journal.FAILED) else logged or _own_verdict(attempt))
+
+
+def _own_verdict(attempt: Attempt) -> str:
+    return attempt.stop or (journal.LOST if attempt.status is None else journal.FAILED)

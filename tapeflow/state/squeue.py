@@ -1,0 +1,110 @@
+"""What Slurm says about the jobs of attempts."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tapeflow.state import attempt as journal
+from tapeflow.state.attempt import Attempt
+
+_VERDICTS = {
+    "COMPLETED": journal.FAILED,  # asked only where the journal shows no success
+    "FAILED": journal.FAILED,
+    "TIMEOUT": journal.TIMEOUT,
+    "DEADLINE": journal.TIMEOUT,
+    "OUT_OF_MEMORY": journal.OUT_OF_MEMORY,
+    "NODE_FAIL": journal.NODE_FAILURE,
+    "BOOT_FAIL": journal.NODE_FAILURE,
+    "PREEMPTED": journal.PREEMPTED,
+    "CANCELLED": journal.CANCELLED,
+}
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+# What slurmstepd writes to a job's log, the most telling first.
+_LAST_WORDS = {
+    r"oom.kill|[Ee]xceeded (job )?memory limit": journal.OUT_OF_MEMORY,
+    r"DUE TO TIME LIMIT": journal.TIMEOUT,
+    r"DUE TO NODE FAILURE": journal.NODE_FAILURE,
+    r"DUE TO PREEMPTION": journal.PREEMPTED,
+    r"CANCELLED AT": journal.CANCELLED,
+}
+_PATIENCE = 60
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    reason: str
+
+    @property
+    def waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def verdict(self) -> str:
+        """Empty until the job has left its nodes for good."""
+        return _VERDICTS.get(self.state, "")
+
+
+def job_name(key: str, token: str) -> str:
+    """The token in the name finds the job even if its id was never written down."""
+    return f"{key[:100]}@{token}"
+
+
+def list_jobs(users: Iterable[int]) -> dict[str, Job] | None:
+    """The users' jobs by token, those that ended minutes ago included. None if Slurm does not answer."""
+    who = ",".join(map(str, sorted(set(users))))
+    listing = ask("squeue", "--noheader", "--all", "--states=all", f"--user={who}", "--format=%i|%T|%r|%j")
+    if listing is None:
+        return None
+    rows = (line.split("|", 3) for line in listing.splitlines())
+    return {row[3].rpartition("@")[2]: Job(*row[:3]) for row in rows if len(row) == 4}
+
+
+def accounted_verdicts(ids: list[str]) -> dict[str, str]:
+    """Verdicts by job id, for jobs that squeue has forgotten. Empty where accounting is off."""
+    if not ids:
+        return {}
+    listing = ask("sacct", "--noheader", "--allocations", "--parsable2", "--format=JobID,State", "-j", ",".join(ids))
+    rows = (line.partition("|") for line in (listing or "").splitlines())
+    return {job: _VERDICTS.get(state.partition(" ")[0], "") for job, _, state in rows}
+
+
+def logged_verdict(attempt: Attempt) -> str:
+    """Why Slurm ended the job's last run, according to its log. Empty if it did not."""
+    try:
+        with open(attempt.slurm_log, errors="replace") as log:
+            said = log.read()
+    except FileNotFoundError:
+        return ""
+    return next((verdict for words, verdict in _LAST_WORDS.items() if re.search(words, said)), "")
+
+
+def cluster_name() -> str:
+    """The name of the cluster that this host submits to. Empty if it does not answer."""
+    try:
+        return _cluster_name()
+    except LookupError:
+        return ""
+
+
+@functools.cache
+def _cluster_name() -> str:
+    """Raises rather than returns a failure, which would be cached."""
+    return re.findall(r"^ClusterName\s*= (\S+)", ask("scontrol", "show", "config") or "", re.MULTILINE)[0]
+
+
+def ask(*command: str) -> str | None:
+    """The output of a Slurm command, or None if it failed."""
+    import subprocess
+
+    # A user's default filters would hide living jobs.
+    environment = {name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        answer = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.stdout.decode(errors="replace")
