@@ -1,7 +1,7 @@
 """The journal of one attempt at a realization.
 
-Format, version 1. Attempt N is the text file `OUTPUT/.attempts/Task/Realization/N`, counted from 1. It lies outside
-the realization's folder, which may go to the attic. Its first line is the Claim, as JSON. The rest is appended:
+Format, version 1. Attempt N is the text file `OUTPUT/.tapeflow/attempts/Task/Realization/N`, counted from 1. It lies
+outside the realization's folder, which may go to the attic. The first line is the Claim, as JSON. The rest is appended:
 
     job ID               Slurm has accepted the job
     started TIME         the body begins; once more after each requeue, which cancels the three lines below
@@ -23,10 +23,10 @@ from contextlib import suppress
 import msgspec
 
 from tapeflow.errors import TapeflowError
+from tapeflow.files import list_names
 from tapeflow.state.process import Process
 
 VERSION = 1
-FOLDER = ".attempts"
 
 # Verdicts: how an attempt ended.
 DONE = "done"
@@ -39,22 +39,20 @@ PREEMPTED = "preempted"
 CANCELLED = "cancelled"
 INTERRUPTED = "interrupted"
 LOST = "lost"
+RELEASED = "released"  # it was claimed only to be kept still, and no body ran
 
 
 class Claim(msgspec.Struct, frozen=True, gc=False):
     """What is known of an attempt before it starts."""
 
-    version: int
     token: str  # unique; in the environment of the attempt's processes and in the name of its job
-    lineage: str  # the token of the attempt that began the folder; differs from `token` only after a resume
-    created: float
     launcher: Process  # runs the body, or calls sbatch; nothing starts once it is dead
     engine: Process
-    user: int
-    cluster: str  # Slurm's name for itself; "" for a local attempt
-    time_limit: float  # seconds, for the watching engine to enforce; 0 for none
-    grace: float  # seconds between being told to stop and being killed
-    fingerprint: msgspec.Raw  # taken before the start, so that any later engine can write the record
+    cluster: str = ""  # Slurm's name for itself; "" for a local attempt
+    time_limit: float = 0  # seconds, for whichever engine watches a local attempt to enforce; 0 for none
+    grace: float = 0  # seconds between being told to stop and being killed
+    user: int = msgspec.field(default_factory=os.getuid)
+    version: int = VERSION
 
 
 class Attempt(msgspec.Struct, gc=False):
@@ -89,7 +87,7 @@ class Attempt(msgspec.Struct, gc=False):
 
 
 def attempts_folder(root: str, key: str) -> str:
-    return f"{root}/{FOLDER}/{key}"
+    return f"{root}/.tapeflow/attempts/{key}"
 
 
 def latest_attempt(root: str, key: str) -> Attempt | None:
@@ -100,9 +98,10 @@ def latest_attempt(root: str, key: str) -> Attempt | None:
 
 
 def all_attempts(root: str, key: str) -> list[Attempt]:
-    """The realization's attempts, oldest first."""
+    """The attempts to run the realization, oldest first."""
     folder = attempts_folder(root, key)
-    return [read_attempt(f"{folder}/{number}") for number in sorted(_numbers(folder))]
+    attempts = (read_attempt(f"{folder}/{number}") for number in sorted(_numbers(folder)))
+    return [attempt for attempt in attempts if attempt.verdict != RELEASED]
 
 
 def read_attempt(path: str) -> Attempt:
@@ -145,10 +144,7 @@ def describe(attempt: Attempt, verdict: str) -> str:
 
 
 def _numbers(folder: str) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
-    except FileNotFoundError:
-        return []
+    return [int(name) for name in list_names(folder) if name.isdecimal()]
 
 
 class _Version(msgspec.Struct):
@@ -166,7 +162,7 @@ def _decode_claim(line: bytes, path: str) -> Claim:
         return _CLAIM.decode(line)
     except msgspec.DecodeError:
         # A claim is linked into place whole, so only a power cut leaves a torn one, and that ended its attempt too.
-        return Claim(VERSION, "", "", 0.0, _NOBODY, _NOBODY, -1, "", 0.0, 0.0, msgspec.Raw(b"null"))
+        return Claim("", _NOBODY, _NOBODY)
 
 
 def _apply(attempt: Attempt, word: str, rest: str) -> None:

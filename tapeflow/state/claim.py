@@ -5,10 +5,19 @@ are superseded and never deleted, so of all the engines that saw attempt N end, 
 """
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
-from tapeflow.state.attempt import Attempt, Claim, attempts_folder
+from tapeflow.errors import TapeflowError
+from tapeflow.files import new_token, remove
+from tapeflow.state.attempt import DONE, RELEASED, Attempt, Claim, attempts_folder, close, latest_attempt
+from tapeflow.state.observe import Sighting, observe
+from tapeflow.state.process import identify, is_within_reach, kill_attempt
+
+_PAUSE = 0.2
 
 
 def next_journal(root: str, key: str, previous: Attempt | None) -> str:
@@ -16,12 +25,8 @@ def next_journal(root: str, key: str, previous: Attempt | None) -> str:
     return f"{attempts_folder(root, key)}/{previous.number + 1 if previous else 1}"
 
 
-def is_superseded(attempt: Attempt) -> bool:
-    return os.path.exists(f"{os.path.dirname(attempt.path)}/{attempt.number + 1}")
-
-
 def try_claim(path: str, claim: Claim) -> Attempt | None:
-    """Create the journal at `path`. None if another engine was first. The attempt before it must be closed."""
+    """Create the journal at `path`. None if another engine was first. The attempt before it must have ended."""
     folder, _, number = path.rpartition("/")
     draft = f"{folder}/.{claim.token}"
     if number == "1":
@@ -35,6 +40,42 @@ def try_claim(path: str, claim: Claim) -> Attempt | None:
         if os.stat(draft).st_nlink < 2:
             return None
     finally:
-        if os.path.lexists(draft):
-            os.unlink(draft)
+        remove(draft)
     return Attempt(path, int(number), claim)
+
+
+def close_failure(ended: Sighting) -> None:
+    """Conclude an attempt that did not succeed. What is left of it is killed, lest it write beside its successor."""
+    attempt = ended.attempt
+    if not attempt.verdict:
+        if not attempt.claim.cluster and is_within_reach(attempt.claim.launcher):
+            kill_attempt(attempt.claim.token)
+        close(attempt, ended.verdict)
+
+
+@contextmanager
+def hold(root: str, key: str, wait: bool = False) -> Iterator[Attempt | None]:
+    """Keep every engine off `key`. Gives the attempt before, which may be a success that is yet to be recorded."""
+    this_process = identify(os.getpid())
+    claim = Claim(new_token(), this_process, this_process)
+    while True:
+        previous = _ended_attempt(root, key, wait)
+        if held := try_claim(next_journal(root, key, previous), claim):
+            break
+    try:
+        yield previous
+    finally:
+        close(held, RELEASED)
+
+
+def _ended_attempt(root: str, key: str, wait: bool) -> Attempt | None:
+    while latest := latest_attempt(root, key):
+        (sighting,) = observe([latest])
+        if sighting.phase == "ended":
+            if sighting.verdict != DONE:
+                close_failure(sighting)
+            return sighting.attempt
+        if not wait:
+            raise TapeflowError(f"{key} is {sighting.phase}", hint="Wait for it, or end it with `tapeflow cancel`.")
+        time.sleep(_PAUSE)
+    return None

@@ -1,9 +1,19 @@
-"""Naming a process so that anybody on its host can later tell whether it still lives."""
+"""The processes of an attempt: telling whether they live, and stopping them."""
 
 import functools
 import os
+import signal
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
+
+if TYPE_CHECKING:
+    import psutil
+
+# Holds the attempt's token. Unlike a process group, it survives torchrun's new sessions and the death of a parent.
+TOKEN_VARIABLE = "TAPEFLOW_ATTEMPT"
 
 
 class Process(msgspec.Struct, frozen=True, gc=False):
@@ -28,6 +38,48 @@ def is_within_reach(process: Process) -> bool:
 def is_dead(process: Process) -> bool:
     """True only when that is certain: a process on another host is never known to be dead."""
     return is_within_reach(process) and (process.boot != _this_host()[2] or _birth(process.pid) != process.birth)
+
+
+def processes_of(token: str) -> "list[psutil.Process]":
+    """The living processes that carry the token, with those of their descendants that have dropped it."""
+    import psutil
+
+    found, others = {}, []
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.environ().get(TOKEN_VARIABLE) == token:
+                found[pid] = process
+            elif process.status() != psutil.STATUS_ZOMBIE:
+                others.append((process.ppid(), process))
+    while children := {child.pid: child for parent, child in others if parent in found and child.pid not in found}:
+        found.update(children)
+    return list(found.values())
+
+
+def ask_to_stop(token: str) -> None:
+    """Signal every process of the attempt, so that each may save its work."""
+    import psutil
+
+    for process in processes_of(token):
+        with suppress(psutil.Error):
+            # srun passes SIGUSR1 on to its tasks, but answers SIGTERM by killing them.
+            process.send_signal(signal.SIGUSR1 if process.name() == "srun" else signal.SIGTERM)
+
+
+def kill_attempt(token: str) -> None:
+    """Kill every process of the attempt, and wait until they are gone."""
+    import psutil
+
+    while alive := processes_of(token):
+        for process in alive:
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue
+            except psutil.AccessDenied:
+                return
+        time.sleep(0.01)
 
 
 @functools.cache
