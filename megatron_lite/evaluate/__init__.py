@@ -1,0 +1,1 @@
+"""Scoring models, and telling whether two differ."""

@@ -1,0 +1,113 @@
+"""Differences from a control, with confidence intervals.
+
+Two things make a difference uncertain: which items happened to be in the test set, and how a run happened to go. The
+first is estimated from the item-by-item differences, the second from the spread between repeats, pooled over all
+arms. Their variances are added, with Welch and Satterthwaite's degrees of freedom.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_lite.errors import UserError
+from megatron_lite.evaluate.results import Results
+
+Arms = Mapping[str, Sequence[Results]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The control's own row has no difference. A margin is None when there is too little to estimate it from."""
+
+    set: str
+    metric: str
+    arm: str
+    runs: int
+    value: float
+    difference: float | None = None
+    margin: float | None = None
+    verdict: str = "control"
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """A run's value is the sum of its row of `totals` over the sum of `weights`."""
+
+    set: str
+    metric: str
+    higher_is_better: bool
+    totals: dict[str, np.ndarray]
+    weights: np.ndarray
+
+    def values(self, arm: str) -> np.ndarray:
+        return np.asarray(self.totals[arm].sum(axis=1) / self.weights.sum())
+
+
+def compare(arms: Arms, control: str, confidence: float = 0.95) -> list[Comparison]:
+    _check_comparable(arms, arms[control][0])
+    rows = []
+    for measure in _measures(arms, arms[control][0]):
+        baseline = float(measure.values(control).mean())
+        rows.append(Comparison(measure.set, measure.metric, control, len(arms[control]), baseline))
+        for arm in (name for name in arms if name != control):
+            value = float(measure.values(arm).mean())
+            difference, margin = value - baseline, _margin(measure, arm, control, confidence)
+            verdict = "better" if (difference > 0) == measure.higher_is_better else "worse"
+            if margin is None or abs(difference) <= margin:
+                verdict = "no clear effect"
+            rows.append(
+                Comparison(measure.set, measure.metric, arm, len(arms[arm]), value, difference, margin, verdict)
+            )
+    return rows
+
+
+def _check_comparable(arms: Arms, control: Results) -> None:
+    def identity(results: Results) -> dict[str, object]:
+        found: dict[str, object] = {f"the text of '{name}'": text.digest for name, text in results.texts.items()}
+        found |= {f"task '{name}'": (task.digest, sorted(task.metrics)) for name, task in results.tasks.items()}
+        return found | {"the sequence length": results.seq_length}
+
+    expected = identity(control)
+    for arm, runs in arms.items():
+        for found in map(identity, runs):
+            if differing := [name for name in expected | found if expected.get(name) != found.get(name)]:
+                raise UserError(
+                    f"'{arm}' and the control differ in {', '.join(differing)}. "
+                    "Evaluate all models on the same sets, with the same --seq-length."
+                )
+
+
+def _measures(arms: Arms, control: Results) -> Iterator[_Measure]:
+    for name, text in control.texts.items():
+        nats = {arm: np.array([run.texts[name].nats for run in runs]) for arm, runs in arms.items()}
+        if all(run.texts[name].tokens == text.tokens for runs in arms.values() for run in runs):
+            yield _Measure(name, "loss", False, nats, np.array(text.tokens))
+        else:
+            # Loss per token says nothing across tokenizers.
+            yield _Measure(name, "bits_per_byte", False, nats, np.array(text.bytes) * math.log(2))
+    for name, task in control.tasks.items():
+        for metric, scores in task.metrics.items():
+            totals = {arm: np.array([run.tasks[name].metrics[metric] for run in runs]) for arm, runs in arms.items()}
+            yield _Measure(name, metric, True, totals, np.ones(len(scores)))
+
+
+def _margin(measure: _Measure, arm: str, control: str, confidence: float) -> float | None:
+    from scipy.special import stdtrit
+
+    parts = []
+    weights = measure.weights
+    if (items := len(weights)) > 1:
+        gaps = measure.totals[arm].mean(axis=0) - measure.totals[control].mean(axis=0)
+        residuals = gaps - weights * gaps.sum() / weights.sum()
+        parts.append(((residuals**2).sum() / weights.sum() ** 2 * items / (items - 1), items - 1))
+    values = {name: measure.values(name) for name in measure.totals}
+    if repeats := sum(len(runs) - 1 for runs in values.values()):
+        pooled = sum(runs.var() * len(runs) for runs in values.values()) / repeats
+        parts.append((pooled * (1 / len(values[arm]) + 1 / len(values[control])), repeats))
+    variance = sum(part for part, _ in parts)
+    if not variance:
+        return 0.0 if parts else None
+    freedom = 1 / sum((part / variance) ** 2 / count for part, count in parts)
+    return float(stdtrit(freedom, (1 + confidence) / 2) * math.sqrt(variance))

@@ -1,0 +1,63 @@
+"""Turn the translation catalogs in a wheel into a small corpus: one language, English, and pairs of the two.
+
+Usage: catalog_corpus.py WHEEL LANGUAGE FOLDER
+
+Each message goes to one of the three files, so no held-out text is ever trained on as part of a pair.
+"""
+
+import json
+import random
+import re
+import struct
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+# Whole phrases only: no placeholders, markup or menu accelerators.
+PROSE = re.compile(r"[^%{}<>_|\\/\x00\x04]{25,}")
+MESSAGES_PER_DOCUMENT = 4
+
+
+def messages(catalog: bytes) -> Iterator[tuple[str, str]]:
+    """The (English, translation) pairs of a gettext .mo file."""
+    order = "<" if catalog.startswith(b"\xde\x12") else ">"
+    count, originals, translations = struct.unpack_from(f"{order}3I", catalog, 8)
+
+    def text(table: int, index: int) -> str:
+        length, offset = struct.unpack_from(f"{order}2I", catalog, table + 8 * index)
+        return " ".join(catalog[offset : offset + length].decode().split())
+
+    for index in range(count):
+        if english := text(originals, index):
+            yield english, text(translations, index)
+
+
+def documents(lines: list[str]) -> list[dict[str, object]]:
+    starts = range(0, len(lines), MESSAGES_PER_DOCUMENT)
+    return [{"text": "\n".join(lines[start : start + MESSAGES_PER_DOCUMENT])} for start in starts]
+
+
+def main(wheel: str, language: str, folder: str) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.endswith(".mo")]
+        catalogs = [archive.read(name) for name in sorted(names) if Path(name).parts[-3] == language]
+    if not catalogs:
+        known = " ".join(sorted({Path(name).parts[-3] for name in names}))
+        sys.exit(f"{Path(wheel).name} has no language '{language}'. Choose from: {known}")
+    found = {english: other for catalog in catalogs for english, other in messages(catalog) if english != other}
+    pairs = [pair for pair in found.items() if all(map(PROSE.fullmatch, pair))]
+    random.Random(0).shuffle(pairs)
+    fifth = len(pairs) // 5
+    files = {
+        "english": documents([english for english, _ in pairs[:fifth]]),
+        "parallel": [{"translation": {"en": english, language: other}} for english, other in pairs[fifth : 2 * fifth]],
+        "target": documents([other for _, other in pairs[2 * fifth :]]),
+    }
+    for name, records in files.items():
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        Path(folder, f"{name}.jsonl").write_text(lines, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
