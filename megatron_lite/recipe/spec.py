@@ -56,7 +56,7 @@ class Source(Table, frozen=True, kw_only=True):
 
     # .bin/.idx prefixes or .npy files; wildcards and URLs too. By default the source's name, under `data.root`.
     path: PathText | tuple[PathText, ...] = ()
-    # Only for headerless files, which cannot say.
+    # Only for headerless files; by default told from their content.
     dtype: Literal["uint16", "uint32"] | None = None
     group: str | None = None
     # A declared size, which preflight uses while the data is absent.
@@ -86,7 +86,10 @@ class Data(Table, frozen=True, kw_only=True):
     reset_positions: bool = False
     mask_eod_loss: bool = False
     repetition_filter: bool = False
+    # For remote tokens and large sample indexes; by default under ~/.cache.
     cache: PathText | None = None
+    # The start of a source's path -> what replaces it, for data that has been copied elsewhere.
+    remap: dict[str, PathText] = {}
 
 
 class Optimizer(Table, frozen=True, kw_only=True):
@@ -157,6 +160,26 @@ class Log(Table, frozen=True, kw_only=True):
         check_durations(every=self.every)
 
 
+Check = Literal[
+    "never-drawn",
+    "repeats",
+    "group-share",
+    "rate-jump",
+    "fork-step",
+    "no-parent",
+    "default-changed",
+    "model-changed",
+    "cut-cycle",
+    "deep-decay",
+    "memory",
+]
+
+
+class Preflight(Table, frozen=True, kw_only=True):
+    # The warnings that are meant in this recipe.
+    allow: tuple[Check, ...] = ()
+
+
 class Recipe(Table, frozen=True, kw_only=True):
     version: int = RECIPE_VERSION
     # By default the file's name.
@@ -177,6 +200,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     validation: Validation = Validation()
     checkpoints: Checkpoints = Checkpoints()
     log: Log = Log()
+    preflight: Preflight = Preflight()
 
     def __post_init__(self) -> None:
         check_durations(length=self.length)

@@ -1,0 +1,163 @@
+"""Batches as a function of a position and a mix, never of the layout. The next one is read in the background."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from megatron_lite import errors
+from megatron_lite.data import blending
+from megatron_lite.data.cache import Cache
+from megatron_lite.data.repetition import is_repetitive
+from megatron_lite.data.samples import Sample
+from megatron_lite.data.sources import TokenSet
+from megatron_lite.data.split import Part, has_share
+from megatron_lite.data.storage import is_remote
+from megatron_lite.data.token_files import REMOTE_READERS
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.errors import UserError
+from megatron_lite.progress import Order, Position
+from megatron_lite.recipe.spec import Data, Source
+
+Weights = Mapping[str, float]
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # int64 [rows, seq_length + 1]: the inputs are [:, :-1] and the labels [:, 1:].
+    loss_mask: np.ndarray | None  # bool [rows, seq_length], True where a label counts; None if all do.
+    position: Position  # After the whole batch, whichever rows were read.
+
+
+class _Request(NamedTuple):
+    position: Position
+    weights: Weights
+    size: int
+    rows: tuple[int, ...]
+
+
+class Loader:
+    """Reads one part of the split of some sources. All are opened and checked at once, before any work is spent.
+
+    `planned` and `blended` matter only to Megatron's order: the samples that the whole run asks of this part, and
+    whether --data_path had weights. Give `warn` a function that does nothing on all ranks but one.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        data: Data,
+        part: Part = "train",
+        *,
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        planned: int = 0,
+        blended: bool = True,
+        warn: Callable[[str], None] = errors.warn,
+    ) -> None:
+        self._data, self._vocab_size, self._warn = data, vocab_size, warn
+        self._planned, self._blended, self._megatron = planned, blended, data.order == "megatron"
+        self._filtered = data.repetition_filter and part == "train"
+        cache = Cache(data.cache)
+        self.sets = {name: TokenSet(name, source, data, part, cache) for name, source in sources.items()}
+        files = [file for tokens in self.sets.values() for file in tokens.files]
+        for file in files:
+            file.check_vocabulary(vocab_size, tokenizer)
+        self._check_sizes(part)
+        described = {file.description.tokenizer.eod for file in files if file.description}
+        self.eod = tokenizer.eod if tokenizer else described.pop() if len(described) == 1 else None
+        if data.mask_eod_loss and self.eod is None:
+            raise UserError("`data.mask_eod_loss` needs to know the EOD token. Set `data.tokenizer`.")
+        self._contents = {name: tokens.order(0) for name, tokens in self.sets.items()}
+        self._remote = any(is_remote(file.blob.path) for file in files)
+        self._readers, self._background = ThreadPoolExecutor(REMOTE_READERS), ThreadPoolExecutor(1)
+        self._ahead: tuple[_Request, Future[Batch]] | None = None
+
+    def usable(self, weights: Weights) -> dict[str, float]:
+        """The weights that are drawn from. If none is left, this part has nothing to give."""
+        return {name: weight for name, weight in weights.items() if weight > 0 and not self.sets[name].is_empty}
+
+    def batch(self, position: Position, weights: Weights, size: int, rows: Sequence[int] | None = None) -> Batch:
+        """These rows (by default all) of the `size` samples that follow the position."""
+        request = _Request(position, dict(weights), size, tuple(range(size) if rows is None else rows))
+        expected, future = self._ahead or (None, None)
+        if future is None or request != expected:
+            future = self._background.submit(self._read, request)
+        batch = future.result()
+        # A wrong guess, at a change of mix or size, costs one wait.
+        following = request._replace(position=batch.position)
+        self._ahead = following, self._background.submit(self._read, following)
+        return batch
+
+    def skip(self, position: Position, weights: Weights, count: int) -> Position:
+        """The position `count` samples on, without reading them."""
+        return blending.skip(self._enter(position, weights), count, megatron=self._megatron)
+
+    def close(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+        self._readers.shutdown()
+
+    def _check_sizes(self, part: Part) -> None:
+        for name, tokens in self.sets.items():
+            if tokens.is_empty and part in ("train", "all"):
+                raise UserError(
+                    f"the source '{name}' has {tokens.tokens} tokens to draw from, which give no sample of "
+                    f"{self._data.seq_length}. Add text, shorten the sequences, or give it weight 0."
+                )
+            if tokens.is_empty and self._data.split and has_share(self._data.split, part):
+                self._warn(f"'{name}' is too small for the split {self._data.split}, and is left out of the {part} set")
+
+    def _enter(self, position: Position, weights: Weights) -> Position:
+        """Match the stored cursors to this run's sources, and put the mix in force."""
+        position = blending.with_weights(self._follow_moves(position), self.usable(weights))
+        cursors, orders = dict(position.cursors), dict(position.orders)
+        for name, share in position.weights.items():
+            if name in orders and not self._continues(orders[name], name):
+                self._warn(
+                    f"the tokens, split, sequence length, seed or order of '{name}' are not those that its cursor "
+                    "was counted in. It starts from its beginning, so text that was trained on may come again"
+                )
+                del orders[name]
+                cursors.pop(name, None)
+            if name not in orders:
+                planned = blending.megatron_request(self._planned, share) if self._blended else self._planned
+                orders[name] = self.sets[name].order(planned)
+        entered = replace(position, cursors=cursors, orders=orders, unattributed=0)
+        return blending.skip(entered, position.unattributed, megatron=self._megatron)
+
+    def _continues(self, order: Order, name: str) -> bool:
+        return replace(order, planned=min(order.planned, 1)) == self._contents[name]
+
+    def _follow_moves(self, position: Position) -> Position:
+        """A source may be named by its path, so the same tokens under a new name keep their cursor."""
+        new = [name for name in self.sets if name not in position.orders]
+        names = {}
+        for old, order in position.orders.items():
+            if old not in self.sets and (name := next((name for name in new if self._continues(order, name)), None)):
+                names[old] = name
+                new.remove(name)
+        tables = {field: getattr(position, field) for field in ("cursors", "orders", "weights", "drawn", "owed")}
+        renamed = {field: {names.get(key, key): table[key] for key in table} for field, table in tables.items()}
+        return replace(position, **renamed)
+
+    def _read(self, request: _Request) -> Batch:
+        drawn, position = blending.draw(
+            self._enter(request.position, request.weights), request.size, megatron=self._megatron
+        )
+        own = (drawn[row] for row in request.rows)
+        samples = [self.sets[name].in_order(position.orders[name])[cursor] for name, cursor in own]
+        tokens = np.zeros((len(samples), self._data.seq_length + 1), np.int64)
+        mask = np.ones((len(samples), self._data.seq_length), bool)
+        list((self._readers.map if self._remote else map)(self._fill, samples, tokens, mask))
+        if self._data.mask_eod_loss:
+            mask &= tokens[:, :-1] != self.eod
+        return Batch(tokens, None if mask.all() else mask, position)
+
+    def _fill(self, sample: Sample, tokens: np.ndarray, mask: np.ndarray) -> None:
+        ids = sample.file.read(sample.ranges)
+        sample.file.check_ids(ids, self._vocab_size)
+        tokens[: len(ids)] = ids
+        mask[len(ids) - 1 :] = False
+        if self._filtered and is_repetitive(ids[: len(mask)]):
+            mask[:] = False
