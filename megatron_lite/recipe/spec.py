@@ -15,6 +15,7 @@ from megatron_lite.recipe.fields import (
 )
 from megatron_lite.recipe.stages import BatchStage, LearningRate, MixStage
 from megatron_lite.recipe.units import parse_count
+from megatron_lite.settings import Fp8Recipe, KernelChoice, Precision, Recompute
 
 RECIPE_VERSION = 1
 
@@ -49,6 +50,14 @@ class Parent(Table, frozen=True, kw_only=True):
         """Whether one of CARRIED is taken over: by its own key, or else by the preset."""
         choice = getattr(self, "step_count" if part == "step" else part)
         return choice == "keep" if choice else part in KEPT_BY_PRESET[self.preset]
+
+
+class Initial(Table, frozen=True, kw_only=True):
+    """The weights of a run with no parent."""
+
+    std: Amount = 0.02
+    # Megatron's way: the matrices that write to the residual stream start smaller by sqrt(2 x layers).
+    scale_by_depth: bool = False
 
 
 class Source(Table, frozen=True, kw_only=True):
@@ -86,6 +95,8 @@ class Data(Table, frozen=True, kw_only=True):
     reset_positions: bool = False
     mask_eod_loss: bool = False
     repetition_filter: bool = False
+    # Steps, as the log numbers them, whose batch is passed over: a way around a spike in the loss.
+    skip_steps: tuple[Positive, ...] = ()
     # For remote tokens and large sample indexes; by default under ~/.cache.
     cache: PathText | None = None
     # The start of a source's path -> what replaces it, for data that has been copied elsewhere.
@@ -101,6 +112,8 @@ class Optimizer(Table, frozen=True, kw_only=True):
     weight_decay: Amount = 0.1
     decay: tuple[Literal["matrices", "embedding", "head", "norms", "biases"], ...] = ("matrices", "embedding", "head")
     z_loss: Amount = 0.0
+    # Megatron averages within each micro-batch first, which weighs tokens differently where some are masked.
+    average_over: Literal["tokens", "micro_batches"] = "tokens"
     ema: Share | None = None
     # Train only the embedding and the output head.
     freeze_layers: bool = False
@@ -116,11 +129,14 @@ class Compute(Table, frozen=True, kw_only=True):
     tp: Positive = 1
     pp: Positive = 1
     micro_batch: Positive = 1
-    sequence_parallel: bool = True
-    precision: Literal["bf16", "fp32"] = "bf16"
-    recompute: Literal["none", "selective", "full"] = "none"
-    # With `full`, only layers 0, n, 2n... are recomputed.
+    precision: Precision = "bf16"
+    recompute: Recompute = "none"
+    # Only layers 0, n, 2n... are recomputed.
     recompute_every: Positive = 1
+    kernels: KernelChoice = "auto"
+    fp8: Fp8Recipe | None = None
+    # By default on a GPU.
+    compile: bool | None = None
 
 
 class Validation(Table, frozen=True, kw_only=True):
@@ -145,6 +161,10 @@ class Checkpoints(Table, frozen=True, kw_only=True):
     # Steps that are saved, never removed and not counted.
     protect: tuple[Positive, ...] = ()
     background: bool = False
+    # Smaller, but such a checkpoint cannot be resumed exactly.
+    weights_only: bool = False
+    # Keys or tables that may differ from those of the run in `folder` when it is resumed, or "all".
+    allow_changes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_durations(every=self.every, ephemeral_every=self.ephemeral_every, keep_every=self.keep_every)
@@ -153,11 +173,17 @@ class Checkpoints(Table, frozen=True, kw_only=True):
 class Log(Table, frozen=True, kw_only=True):
     every: DurationText = "1 step"
     tensorboard: PathText | None = None
+    tensorboard_every: DurationText = "1 step"
     jsonl: PathText | None = None
+    # Weights & Biases is used when a project is named. The id is by default the run's own, so a resume carries on.
     wandb_project: str | None = None
+    wandb_entity: str | None = None
+    wandb_id: str | None = None
+    # The norm of all weights. That of the output head is always logged.
+    weight_norm: bool = False
 
     def __post_init__(self) -> None:
-        check_durations(every=self.every)
+        check_durations(every=self.every, tensorboard_every=self.tensorboard_every)
 
 
 Check = Literal[
@@ -190,6 +216,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     # By default the parent's. In a file, `preset` can fill it in.
     model: Architecture | None = None
     parent: Parent | None = None
+    initial: Initial = Initial()
     data: Data
     sources: dict[str, Source] = {}
     mix: tuple[MixStage, ...] = (MixStage(),)
