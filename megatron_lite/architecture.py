@@ -54,6 +54,15 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     norm_style: Literal["llama", "olmo2", "gemma"] = "llama"
     scale_embeddings: bool = False
 
+    def __post_init__(self) -> None:
+        for size in ("layers", "hidden_size", "ffn_size", "heads", "kv_heads", "head_size", "vocab_size"):
+            if getattr(self, size) < 1:
+                raise ValueError(f"{size}: must be at least 1")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"kv_heads: {self.kv_heads} does not divide the {self.heads} heads")
+        if self.head_size % 2:
+            raise ValueError(f"head_size: {self.head_size} is odd, but rotary embeddings turn pairs")
+
     def layer_shapes(self) -> dict[str, Shape]:
         """One layer's tensors, named without the `model.layers.N.` in front."""
         hidden, query, key = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
@@ -89,3 +98,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+
+    def compute_parameter_count(self) -> int:
+        """The N of scaling laws: without the input embedding, which is only looked up, but with the output head."""
+        return self.parameter_count() - (0 if self.tied_embeddings else self.vocab_size * self.hidden_size)

@@ -17,6 +17,13 @@ class RunError(UserError):
     exit_status = 1
 
 
+def from_os_error(error: OSError) -> UserError:
+    """A wrong path is the user's to fix; anything else, such as a full disk, is failed work."""
+    wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
+    where = f"{error.filename}: " if error.filename else ""
+    return (UserError if isinstance(error, wrong_path) else RunError)(f"{where}{error.strerror or error}")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or else lists them."""
     names = sorted(known)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from megatron_lite.errors import RunError, UserError
+from megatron_lite.errors import RunError, UserError, from_os_error
 
 COMMANDS = (
     "prepare",
@@ -30,18 +30,14 @@ def run_script(work: Callable[[], object]) -> None:
     """Run a command or a `$repo` script. Only our own bugs get a traceback."""
     try:
         work()
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
     except BrokenPipeError:
         # Python flushes stdout once more on exit, which would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(RunError.exit_status)
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
-        wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
-        sys.exit(UserError.exit_status if isinstance(error, wrong_path) else RunError.exit_status)
+    except (UserError, OSError) as error:
+        shown = from_os_error(error) if isinstance(error, OSError) else error
+        print(f"error: {shown}", file=sys.stderr)
+        sys.exit(shown.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 

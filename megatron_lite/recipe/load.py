@@ -1,6 +1,7 @@
 """A recipe file and its overrides, checked and turned into a Recipe; and a Recipe back into a file."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from megatron_lite.recipe.units import DURATION_EXAMPLES
 
 # A hub name such as `org/model` is no path, so these are made absolute only when they exist.
 _MAY_NAME_A_HUB_MODEL = {("parent", "checkpoint"), ("data", "tokenizer")}
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def load_recipe(file: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -37,10 +39,19 @@ def recipe_from(layers: Layers) -> Recipe:
 
 
 def recipe_toml(recipe: Recipe) -> str:
-    """The recipe with its defaults written out. Loading it gives the same recipe."""
+    """The recipe in one file, with its defaults written out."""
     import tomli_w
 
-    return tomli_w.dumps(_without_none(msgspec.to_builtins(recipe)))
+    tree = _without_none(msgspec.to_builtins(recipe))
+    if root := recipe.data.root:
+        # Relative again, so that the root can still be moved.
+        for source in [*tree["sources"].values(), *tree["validation"]["sets"].values()]:
+            path = source["path"]
+            inside = [
+                whole.removeprefix(os.path.join(root, "")) for whole in ([path] if isinstance(path, str) else path)
+            ]
+            source["path"] = inside[0] if isinstance(path, str) else inside
+    return tomli_w.dumps(tree)
 
 
 def _without_none(value: Any) -> Any:
@@ -84,10 +95,15 @@ class _Reader:
 
     def read(self, value: Any, kind: inspect.Type, key: Key) -> Any:
         if isinstance(kind, inspect.UnionType):
+            takes_numbers = any(isinstance(member, inspect.IntType | inspect.FloatType) for member in kind.types)
+            if takes_numbers and isinstance(value, int | float):
+                return value
             for member in kind.types:
                 value = self.read(value, member, key)
         elif isinstance(kind, inspect.Metadata):
             return self._read_text(value, (kind.extra_json_schema or {}).get("title"), key)
+        elif isinstance(kind, inspect.StrType):
+            return self._as_typed(value, key)
         elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
             return self._read_table(value, kind, key)
         elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
@@ -107,11 +123,20 @@ class _Reader:
         if file and self.root and _is_in_source(key):
             return os.path.join(self.root, path)
         whole = os.path.abspath(os.path.join(file.parent if file else "", path))
-        return path if key in _MAY_NAME_A_HUB_MODEL and not os.path.exists(whole) else whole
+        on_hub = key in _MAY_NAME_A_HUB_MODEL and _HUB_NAME.fullmatch(path) and not os.path.exists(whole)
+        return path if on_hub else whole
+
+    def _as_typed(self, value: Any, key: Key) -> Any:
+        """`--set name=1.10` means that text, though TOML reads a number."""
+        origin = self.layers.origin(key)
+        written, _, text = origin.text.partition("=")
+        whole_override = origin.file is None and written == dotted(key)
+        return text if whole_override and not isinstance(value, str | list | dict) else value
 
     def _read_text(self, value: Any, title: str | None, key: Key) -> Any:
         if title == "duration" and isinstance(value, int | float):
             raise _mistake(self.layers, key, f"{value} has no unit. Write it like {DURATION_EXAMPLES}.")
+        value = self._as_typed(value, key)
         return self.absolute(value, key) if title == "path" and isinstance(value, str) else value
 
     def _read_table(self, table: dict[str, Any], kind: inspect.StructType, key: Key) -> Any:
@@ -133,7 +158,10 @@ class _Reader:
         except msgspec.ValidationError as error:
             message, _, place = str(error).partition(" - at `$.")
             inner = place.rstrip("`").partition("[")[0]
-            found = f" (it is {table[inner]!r})" if inner in table else ""
+            # Our own checks put the key in front of their message.
+            if not inner and message.partition(": ")[0] in fields:
+                inner, _, message = message.partition(": ")
+            found = f" (it is {table[inner]!r})" if place and inner in table else ""
             raise _mistake(self.layers, (*key, inner) if inner else key, f"{message}{found}.") from None
 
 

@@ -2,8 +2,6 @@
 
 from megatron_lite.architecture import Architecture, RopeScaling
 
-OLMO2_VOCABULARY = 100_352
-
 
 def _llama(family: str, layers: int, width: int, ffn_size: int, heads: int, kv_heads: int) -> Architecture:
     third = family == "llama3"
@@ -22,7 +20,7 @@ def _llama(family: str, layers: int, width: int, ffn_size: int, heads: int, kv_h
     )
 
 
-def _olmo2(width: int, layers: int, heads: int, ffn_size: int | None = None) -> Architecture:
+def _olmo2(width: int, layers: int, heads: int, ffn_size: int | None = None, vocab_size: int = 100_352) -> Architecture:
     return Architecture(
         family="olmo2",
         layers=layers,
@@ -31,7 +29,7 @@ def _olmo2(width: int, layers: int, heads: int, ffn_size: int | None = None) -> 
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,
-        vocab_size=OLMO2_VOCABULARY,
+        vocab_size=vocab_size,
         norm_epsilon=1e-6,
         rope_theta=500_000.0,
         qk_norm="all",
@@ -42,10 +40,10 @@ def _olmo2(width: int, layers: int, heads: int, ffn_size: int | None = None) -> 
 
 # The rungs under 190M are ours, for laptops. The others are those of OLMo's model ladder.
 LADDER = {
-    "15K": _olmo2(16, 2, 2),
-    "50K": _olmo2(32, 2, 2),
-    "130K": _olmo2(48, 3, 3),
-    "300K": _olmo2(64, 4, 4),
+    "15K": _olmo2(16, 2, 2, vocab_size=512),
+    "50K": _olmo2(32, 2, 2, vocab_size=512),
+    "130K": _olmo2(48, 3, 3, vocab_size=512),
+    "300K": _olmo2(64, 4, 4, vocab_size=512),
     "190M": _olmo2(768, 12, 12),
     "370M": _olmo2(1024, 16, 16),
     "600M": _olmo2(1344, 16, 16),

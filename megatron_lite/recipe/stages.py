@@ -79,7 +79,7 @@ class MixStage(Table, frozen=True, kw_only=True):
     start: DurationText = "0 steps"
     # Source -> weight. A source that is left out has weight 0.
     weights: dict[str, Amount] = {}
-    # Group -> share, which the group's sources divide by size.
+    # Group -> share. A group's sources divide it by `weights` if that names any of them, or else by size.
     groups: dict[str, Amount] = {}
     # A file from `megatron-lite mix`, which brings its own sources.
     file: PathText | None = None
@@ -90,9 +90,9 @@ class MixStage(Table, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_durations(start=self.start)
-        if sum(map(bool, (self.weights, self.groups, self.file))) > 1:
-            raise ValueError("give only one of `weights`, `groups` and `file`")
+        if self.file and (self.weights or self.groups):
+            raise ValueError("`file` brings its own weights. Remove it, or `weights` and `groups`")
         if self.temperature == 0 or (self.temperature != 1 and (self.weights or self.file)):
             raise ValueError("`temperature` must be above 0, and works on sizes, not with `weights` or `file`")
-        if (shares := self.weights or self.groups) and not any(shares.values()):
+        if (shares := self.groups or self.weights) and not any(shares.values()):
             raise ValueError("every weight is 0, so nothing would be drawn")
