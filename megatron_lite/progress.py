@@ -28,7 +28,9 @@ class Position(msgspec.Struct, frozen=True, kw_only=True):
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
     step: int = 0
-    clock: int = 0  # The place on the schedules: behind `step` after a skipped update, and can be reset alone.
+    clock: int = 0  # The place on the schedules, which a child may reset while it keeps `step`.
+    skipped: int = 0  # Updates skipped since the clock began; the learning rate lags by so many steps.
+    rate: float | None = None  # Of the last update.
     samples: int = 0
     tokens: int = 0
     train: Position = Position()

@@ -79,18 +79,28 @@ def stage_weights(stage: MixStage, sources: Mapping[str, Source], size_of: Calla
 
     `sources` are the recipe's own. A mix file's are named by their paths.
     """
-    if stage.file or stage.weights:
-        weights = read_mix_file(Path(stage.file)) if stage.file else stage.weights
+    if stage.file:
+        weights = read_mix_file(Path(stage.file))
     elif stage.groups:
-        shares = {group: share for group, share in stage.groups.items() if share}
-        members = {group: [name for name, source in sources.items() if source.group == group] for group in shares}
-        weights = share_out(shares, {group: by_size(members[group], size_of, stage.temperature) for group in shares})
+        weights = _group_weights(stage, sources, size_of)
     else:
-        weights = by_size(sources, size_of, stage.temperature)
+        weights = stage.weights or by_size(sources, size_of, stage.temperature)
     if not any(weights.values()):
         where = stage.file or f"the mix that starts at '{stage.start}'"
         raise UserError(f"{where} draws nothing. Give it a source that has tokens and a weight above 0.")
     return {name: weight for name, weight in weights.items() if weight > 0}
+
+
+def _group_weights(stage: MixStage, sources: Mapping[str, Source], size_of: Callable[[str], float]) -> dict[str, float]:
+    for name, weight in stage.weights.items():
+        if weight and sources[name].group not in stage.groups:
+            raise UserError(f"mix: '{name}' has a weight, but is in none of the `groups`. Give its group a share.")
+    members = {}
+    for group in filter(stage.groups.get, stage.groups):
+        names = [name for name, source in sources.items() if source.group == group]
+        written = {name: stage.weights[name] for name in names if name in stage.weights}
+        members[group] = written or by_size(names, size_of, stage.temperature)
+    return share_out({group: stage.groups[group] for group in members}, members)
 
 
 def drawn_sources(recipe: Recipe) -> dict[str, Source]:
