@@ -1,0 +1,54 @@
+"""A real two-node Slurm for a test module.
+
+    from tests.support.slurm import slurm, slurm_cluster  # noqa: F401
+
+    def test_something(slurm):
+        slurm("scancel", "--batch", "--signal=USR1", slurm.jobs()[0].id)
+
+During such a test `sbatch` and the others reach the cluster, from this process and from those that it starts.
+"""
+
+import subprocess
+from typing import NamedTuple
+
+import pytest
+
+from tools.slurm_cluster import cluster, why_unavailable
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    name: str
+
+
+class Slurm:
+    def __call__(self, *command: str) -> str:
+        """The output of a Slurm command, which must succeed."""
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    def jobs(self) -> list[Job]:
+        """The jobs that wait or run."""
+        return [Job(*line.split(" ", 2)) for line in self("squeue", "-h", "-S", "i", "-o", "%i %T %j").splitlines()]
+
+    def release_requeued(self) -> None:
+        """Spare the jobs that were requeued the pause which Slurm puts before their next start."""
+        for job in self.jobs():
+            if job.state == "PENDING":
+                subprocess.run(["scontrol", "update", f"JobId={job.id}", "StartTime=now"], capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def slurm_cluster():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with cluster() as variables:
+        yield variables
+
+
+@pytest.fixture
+def slurm(slurm_cluster, monkeypatch):
+    for name, value in slurm_cluster.items():
+        monkeypatch.setenv(name, value)
+    yield Slurm()
+    subprocess.run(["scancel", "--me"], check=True)

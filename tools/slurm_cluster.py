@@ -1,0 +1,161 @@
+"""A real Slurm cluster on this machine, for tests: two nodes, each with 8 CPUs, 16 GB and four make-believe GPUs.
+
+    sudo python tools/slurm_cluster.py [COMMAND...]
+
+runs COMMAND, or else a shell, with the cluster at hand, and then takes the cluster down. It needs root and Debian's
+slurm-wlm, munge and iproute2, but no system service. The daemons live in private network and process namespaces, so
+nothing else can reach them, several clusters can run at once, and none outlives its owner. Accounting is off.
+"""
+
+import os
+import shlex
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+NODES = ("node1", "node2")
+_CLIENTS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun", "sacct")
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "unshare", "nsenter", "ip", *_CLIENTS)
+_UNSHARE = ("unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child")
+_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+
+_CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdSpoolDir={folder}/%n
+SlurmdPidFile={folder}/%n.pid
+SlurmdLogFile={folder}/%n.log
+SlurmdParameters=config_overrides
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+MessageTimeout=60
+ReturnToService=2
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=500
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+EnforcePartLimits=ALL
+GresTypes=gpu
+NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemory=16000 Gres=gpu:4 Features=fast
+NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=16000 Gres=gpu:4 Features=slow
+PartitionName=main Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
+"""
+
+# The first process of the namespace: when its input closes it exits, and the kernel ends all the others.
+_DAEMONS = """
+set -e
+ip link set lo up
+ip address add 127.0.0.2/8 dev lo # getaddrinfo resolves nothing while 127.0.0.1 is the only address
+munged --foreground --force --key-file=$PWD/munge.key --socket=$PWD/munge.socket \
+  --pid-file=$PWD/munge.pid --seed-file=$PWD/munge.seed &
+until [ -S munge.socket ]; do kill -0 $!; sleep 0.05; done
+slurmctld -D &
+slurmd -D -N node1 &
+slurmd -D -N node2 &
+read -r || true
+"""
+
+
+def why_unavailable() -> str | None:
+    """What this machine lacks for the cluster, if anything."""
+    if missing := [program for program in _PROGRAMS if not shutil.which(program, path=_PATH)]:
+        return f"the test cluster needs Debian's slurm-wlm, munge and iproute2 ({missing[0]} is missing)"
+    if os.geteuid() != 0:
+        return "the test cluster needs root"
+    if subprocess.run([*_UNSHARE, "true"], capture_output=True, env={"PATH": _PATH}).returncode:
+        return "the test cluster needs private namespaces, which this machine does not allow"
+    return None
+
+
+@contextmanager
+def cluster() -> Iterator[dict[str, str]]:
+    """Run the cluster. Gives the environment variables under which `sbatch` and the others reach it."""
+    with tempfile.TemporaryDirectory(prefix="slurm-") as name:
+        folder = Path(name)
+        config = _configure(folder)
+        with (
+            open(folder / "daemons.log", "wb") as log,
+            subprocess.Popen(
+                [*_UNSHARE, "bash", "-c", _DAEMONS],
+                cwd=folder,
+                env={"PATH": _PATH, "SLURM_CONF": config},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ) as daemons,
+        ):
+            path = f"{_write_clients(folder, daemons.pid)}:{os.environ['PATH']}"
+            # The host's name may stand for an address that the namespace lacks.
+            variables = {"PATH": path, "SLURM_CONF": config, "GLOO_SOCKET_IFNAME": "lo"}
+            _wait_for_nodes(folder, daemons, variables)
+            yield variables
+
+
+def _configure(folder: Path) -> str:
+    (folder / "munge.key").touch(mode=0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    for name in ("state", *NODES):
+        (folder / name).mkdir()
+    for node in NODES:
+        for gpu in range(4):
+            os.mknod(folder / f"{node}-gpu{gpu}", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
+    (folder / "gres.conf").write_text("".join(f"NodeName={n} Name=gpu File={folder}/{n}-gpu[0-3]\n" for n in NODES))
+    (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, host=os.uname().nodename.partition(".")[0]))
+    return str(folder / "slurm.conf")
+
+
+def _write_clients(folder: Path, pid: int) -> Path:
+    """Slurm's commands, made to enter the cluster's network first, unless a job calls them from within it."""
+    (folder / "bin").mkdir()
+    for name in _CLIENTS:
+        real = shlex.quote(shutil.which(name, path=_PATH) or name)
+        client = folder / "bin" / name
+        client.write_text(
+            f'#!/bin/sh\n[ -n "$SLURMD_NODENAME" ] && exec {real} "$@"\nexec nsenter -t {pid} --net {real} "$@"\n'
+        )
+        client.chmod(0o755)
+    return folder / "bin"
+
+
+def _wait_for_nodes(folder: Path, daemons: subprocess.Popen[bytes], variables: dict[str, str]) -> None:
+    deadline = time.monotonic() + 120
+    while daemons.poll() is None and time.monotonic() < deadline:
+        # Until the socket exists, `unshare` may not have left this network yet.
+        if (folder / "munge.socket").exists():
+            states = subprocess.run(["sinfo", "-hN", "-p", "main", "-o", "%t"], env=variables, capture_output=True)
+            if states.stdout.split() == [b"idle"] * len(NODES):
+                return
+        time.sleep(0.2)
+    raise RuntimeError(f"the cluster did not start:\n{(folder / 'daemons.log').read_text()[-4000:]}")
+
+
+def main() -> int | str:
+    if sys.argv[1:2] in (["-h"], ["--help"]):
+        print(__doc__)
+        return 0
+    if reason := why_unavailable():
+        return reason
+    with cluster() as variables:
+        return subprocess.run(sys.argv[1:] or ["bash"], env=os.environ | variables).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
