@@ -157,3 +157,10 @@ def rank_pieces(architecture: Architecture, layout: Layout, tp_rank: int, stage:
         elif stage > 0:
             pieces.append(Piece(EMBEDDING, table, owned=False))
     return pieces
+
+
+def shared_tensors(architecture: Architecture, tp: int) -> dict[str, Shape]:
+    """The logical tensors of which some part lies on several tensor-parallel ranks."""
+    shapes = architecture.tensor_shapes()
+    pieces = (piece for tp_rank in range(tp) for piece in rank_pieces(architecture, Layout(tp), tp_rank, 0))
+    return {piece.name: shapes[piece.name] for piece in pieces if not piece.owned}

@@ -1,0 +1,85 @@
+"""Causal attention with grouped heads, windows and separate documents, never through a mask of length x length.
+
+Queries are [tokens, heads, head size]; keys and values are [tokens, KV heads, head size].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# torch 2.11 takes grouped heads as they come; later releases want to be told.
+_GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The stretches of a micro-batch that attention does not cross: its rows, or else its documents."""
+
+    rows: int
+    # Lengths, on the host.
+    documents: list[int] | None
+    # Where each stretch starts, and where the last one ends, as int32 on the device. Given if flash attention can run.
+    edges: Tensor | None
+
+
+def flash_can_run(device: torch.device, dtype: torch.dtype, head_size: int, dropout: float) -> bool:
+    """Whether torch's variable-length flash attention applies. The meta device stands for a recent GPU."""
+    recent = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
+    return recent and dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256 and not dropout
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int | None, dropout: float) -> Tensor:
+    if query.shape[1] == 0:
+        # More ranks than heads. The gradient must still pass, or this rank would miss the collectives behind it.
+        return query + key[:, :0] + value[:, :0]
+    length = query.shape[0] // spans.rows
+    window = window if window is not None and window < length else None
+    if spans.documents is None and window is None:
+        return _attend_rows(*(part.unflatten(0, (spans.rows, length)) for part in (query, key, value)), None, dropout)
+    if spans.edges is not None:
+        return _attend_flash(query, key, value, spans.edges, length, window)
+    return _attend_each(query, key, value, spans.documents or [length] * spans.rows, window, dropout)
+
+
+def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """Takes a leading dimension of rows, and gives [tokens, heads, head size]."""
+    group = query.shape[2] // key.shape[2]
+    if group > 1 and query.is_cuda and query.dtype == torch.float32:
+        # The one fused fp32 kernel on CUDA has no grouped heads, and the fallback would store all scores.
+        key, value, group = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2), 1
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=group > 1)
+    return mixed.transpose(1, 2).flatten(0, 1)
+
+
+def _attend_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, window: int | None) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # It imports the compiler, which takes seconds.
+
+    reach = (-1 if window is None else window - 1, 0)
+    return varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach, **_GROUPED_HEADS)
+
+
+def _attend_each(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], window: int | None, dropout: float
+) -> Tensor:
+    mixed = []
+    for parts in zip(*(part[None].split(lengths, dim=1) for part in (query, key, value)), strict=True):
+        if window is None or parts[0].shape[1] <= window:
+            mixed.append(_attend_rows(*parts, None, dropout))
+        else:
+            mixed += _attend_bands(*parts, window, dropout)
+    return torch.cat(mixed)
+
+
+def _attend_bands(query: Tensor, key: Tensor, value: Tensor, window: int, dropout: float) -> list[Tensor]:
+    """Each block of queries meets only the keys that it can reach."""
+    mixed, block = [], min(max(window, 64), 512)
+    for start in range(0, query.shape[1], block):
+        first, stop = max(start - window + 1, 0), min(start + block, query.shape[1])
+        allowed = query.new_ones(stop - start, stop - first, dtype=torch.bool)
+        allowed = allowed.tril(start - first).triu(start - first - window + 1)
+        mixed.append(_attend_rows(query[:, start:stop], key[:, first:stop], value[:, first:stop], allowed, dropout))
+    return mixed

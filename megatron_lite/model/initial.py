@@ -1,0 +1,46 @@
+"""Weights for a run from scratch. They depend on the seed alone, whichever rank asks for whichever box."""
+
+import hashlib
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megatron_lite.architecture import Architecture
+from megatron_lite.layout import Box, Kind, box_shape, box_slices
+from megatron_lite.settings import tensor_role
+
+# Gives a box of a logical tensor, or None if it has no tensor of that kind.
+Read = Callable[[str, Box, Kind], Tensor | None]
+
+# Each run of this many rows has a generator of its own, so that nobody draws a whole matrix for a part of it.
+_ROWS = 128
+_DEVIATIONS = 3
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
+def initial_weights(architecture: Architecture, seed: int, std: float = 0.02, scale_by_depth: bool = False) -> Read:
+    """Normal, cut at three deviations. `scale_by_depth` shrinks what writes to the residual, as GPT-2 does."""
+    shapes = architecture.tensor_shapes()
+
+    def read(name: str, box: Box, kind: Kind = "weights") -> Tensor | None:
+        if kind != "weights":
+            return None
+        if (role := tensor_role(name)) in ("norm", "bias"):
+            return torch.full(box_shape(box), float(role == "norm" and architecture.norm_style != "gemma"))
+        shrunk = scale_by_depth and name.endswith(("o_proj.weight", "down_proj.weight"))
+        (start, stop), columns = box[0], box_slices(box)[1]
+        runs = range(start // _ROWS, -(-stop // _ROWS))
+        drawn = torch.cat([_draw(derive_seed(seed, name, run), shapes[name][1])[:, columns] for run in runs])
+        return drawn[start % _ROWS :][: stop - start] * (std / math.sqrt(2 * architecture.layers) if shrunk else std)
+
+    return read
+
+
+def _draw(seed: int, columns: int) -> Tensor:
+    generator, edge = torch.Generator().manual_seed(seed), math.erf(_DEVIATIONS / math.sqrt(2))
+    return torch.empty(_ROWS, columns).uniform_(-edge, edge, generator=generator).erfinv_().mul_(math.sqrt(2))

@@ -1,0 +1,51 @@
+"""Every family, in awkward shapes and on many layouts, against transformers."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from megatron_lite.layout import Layout
+from tests.support import steps
+from tests.support.models import FAMILY_NAMES
+from tests.support.ranks import run_ranks
+
+TOKENS = steps.batches()
+SETTINGS = steps.settings()
+# TP=4 exceeds most families' KV heads; TP=7 exceeds their heads, and PP=4 their layers.
+CASES = [
+    *((layout, family) for layout in (Layout(), Layout(2, 2), Layout(dp=2), Layout(4)) for family in FAMILY_NAMES),
+    *((layout, family) for layout in (Layout(2, 2, 2), Layout(7), Layout(1, 4)) for family in ("qwen3", "olmo2")),
+    (Layout(3), "gemma"),
+    (Layout(3), "qwen2"),
+]
+
+
+@cache
+def reference(family):
+    model, architecture, weights = steps.start(family)
+    logits = steps.reference_logits(model, TOKENS[0, :3], SETTINGS).detach()
+    return architecture, weights, logits, steps.train_reference(model, SETTINGS, TOKENS)
+
+
+def run_families(groups, starts):
+    return {
+        family: (
+            steps.loaded(groups, *start, SETTINGS, trainable=False).logits(TOKENS[0, :3]).numpy(),
+            steps.train(groups, *start, SETTINGS, TOKENS),
+        )
+        for family, start in starts.items()
+    }
+
+
+@cache
+def outcomes(layout):
+    return run_ranks(layout, run_families, {family: reference(family)[:2] for on, family in CASES if on == layout})
+
+
+@pytest.mark.parametrize(("layout", "family"), CASES, ids=str)
+def test_logits_and_updates_match_transformers(layout, family):
+    architecture, _, logits, trained = reference(family)
+    for rank in outcomes(layout):
+        torch.testing.assert_close(torch.from_numpy(rank[family][0]), logits, atol=2e-5, rtol=0)
+    steps.assert_follows(trained, architecture, [rank[family][1] for rank in outcomes(layout)])
