@@ -22,22 +22,29 @@ def read_bytes(path: str) -> bytes | None:
         os.close(descriptor)
 
 
-def write_atomically(path: str, content: bytes | str, durable: bool = False) -> None:
-    """Replace `path` in one step. With `durable`, the content reaches the disk before the name does."""
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.{new_token()}.partial")
+def write_file(path: str, content: bytes | str, durable: bool = False) -> None:
+    """Write in place. With `durable`, wait until the content has reached the disk."""
     try:
-        with open(partial, "wb") as file:
+        with open(path, "wb") as file:
             file.write(os.fsencode(content))
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = path  # a full disk does not say which
+        raise
+
+
+def write_atomically(path: str, content: bytes | str, durable: bool = False) -> None:
+    """Replace `path` in one step."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.{new_token()}.partial")
+    try:
+        write_file(partial, content, durable)
         os.replace(partial, path)
-    except BaseException as error:
+    except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(partial)
-        if isinstance(error, OSError):
-            error.filename = path
         raise
 
 

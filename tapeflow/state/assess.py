@@ -1,0 +1,217 @@
+"""Telling where each realization stands, from its folder and its latest attempt."""
+
+import functools
+import os
+from collections.abc import Iterable
+
+import msgspec
+
+from tapeflow.errors import RunError
+from tapeflow.files import list_names
+from tapeflow.state import adoption
+from tapeflow.state.attempt import DONE, Attempt, all_attempts, close
+from tapeflow.state.fingerprint import Fingerprints, Known, settled
+from tapeflow.state.identity import alteration, identify, identify_unread
+from tapeflow.state.inputs import InputFiles
+from tapeflow.state.observe import Sighting, observe
+from tapeflow.state.paths import STDOUT_FILE, Paths, is_alias
+from tapeflow.state.record import (
+    VERSION,
+    DamagedFile,
+    Fingerprint,
+    Output,
+    Record,
+    Start,
+    add_record,
+    read_record,
+    read_start,
+)
+from tapeflow.state.staleness import Assessment, Reason
+from tapeflow.workflow.graph import Node, Workflow
+
+PENDING = Assessment("pending")
+
+# Records are read this many at a time: few enough to keep memory flat, and enough to share one call of squeue.
+_BATCH = 4096
+# A run shorter than this is cheaper to repeat after a power cut than to wait for the disk every time.
+_DURABLE_SECONDS = 60
+
+# What a folder holds: a result, an attempt without one, a file that cannot be read, or nothing of ours.
+Found = Record | Start | DamagedFile | None
+
+
+class MissingOutputs(RunError):
+    def __init__(self, node: Node, paths: list[str]) -> None:
+        super().__init__(f"{node.key} has no output {', '.join(paths)}")
+        self.paths = paths
+
+
+class Assessor:
+    def __init__(self, workflow: Workflow, paths: Paths, files: InputFiles, fingerprints: Fingerprints) -> None:
+        self._paths = paths
+        self._files = files
+        self._fingerprints = fingerprints
+        self._directives = workflow.directives
+        self._aliases = functools.cache(adoption.find_aliases)
+        self.doubts: dict[str, list[str]] = {}  # by key: how what ducttape finished differs from the workflow
+
+    def assess(self, nodes: list[Node], settle: bool) -> dict[str, Assessment]:
+        """Assess nodes that come dependencies first, with none left out."""
+        listing = functools.cache(lambda task: set(list_names(f"{self._paths.root}/{task}")))
+        known: dict[str, Assessment] = dict.fromkeys((node.key for node in nodes), PENDING)
+        present = [node for node in nodes if self._directives.flat or node.name in listing(node.task.name)]
+        for first in range(0, len(present), _BATCH):
+            batch = {node: self.look(node) for node in present[first : first + _BATCH]}
+            sightings = self._observe(node for node, found in batch.items() if isinstance(found, Start))
+            for node, found in batch.items():
+                known[node.key] = self.judge(node, found, known, sightings.get(node), settle)
+        return known
+
+    def look(self, node: Node) -> Found:
+        folder = self._paths.folder(node)
+        try:
+            found = read_record(folder) or read_start(folder)
+        except DamagedFile as damage:
+            return damage
+        return None if found and found.realization != node.name and is_alias(self._paths.home(node)) else found
+
+    def judge(
+        self, node: Node, found: Found, known: Known, sighting: Sighting | None = None, settle: bool = False
+    ) -> Assessment:
+        if isinstance(found, Record):
+            return self._judge_result(node, found, known)
+        if isinstance(found, Start):
+            return self._judge_attempt(node, found, known, sighting, settle)
+        if found:
+            return Assessment("stale", (Reason("record", found.message),))
+        return self._judge_ducttape(node, known, settle)
+
+    def record_attempt(self, node: Node, start: Start, attempt: Attempt, known: Known, write: bool) -> Record:
+        """The record of an attempt that succeeded. If another process has written one, that one stands."""
+        fingerprint = start.fingerprint
+        if any(identity.startswith("lineage:") for sources in fingerprint.inputs.values() for _, identity in sources):
+            fingerprint = settled(fingerprint, node, known)
+        outputs = self.identify_outputs(node, fingerprint, start.token)
+        times = attempt.started or None, attempt.ended or None
+        record = Record(
+            VERSION, node.name, start.token, start.lineage, fingerprint, outputs, *times, attempt.peak_memory or None
+        )
+        folder = self._paths.folder(node)
+        if write and not add_record(folder, record, start.token, attempt.seconds > _DURABLE_SECONDS):
+            return read_record(folder) or record
+        return record
+
+    def identify_outputs(self, node: Node, fingerprint: Fingerprint, token: str) -> dict[str, Output]:
+        """The outputs that the fingerprint names: the workflow may have been edited since."""
+        folder = self._paths.folder(node)
+        paths = {name: os.path.join(folder, file) for name, file in fingerprint.outputs.items()}
+        if missing := [path for path in paths.values() if not os.path.exists(path)]:
+            raise MissingOutputs(node, missing)
+        given = _literal_beginnings(node)
+        return {
+            name: identify(path, folder, self._paths.root, token, fingerprint, given) for name, path in paths.items()
+        }
+
+    def alterations(self, node: Node, record: Record) -> dict[str, str]:
+        """What has become of each output that is no longer as it was recorded."""
+        return {
+            name: altered
+            for name, output in record.outputs.items()
+            if node.task.outputs.get(name) == record.fingerprint.outputs[name]
+            if (altered := alteration(self._paths.output(node, name), output, self._files.digest))
+        }
+
+    def _judge_result(self, node: Node, record: Record, known: Known) -> Assessment:
+        current = self._fingerprints.take(node, known)
+        if record.fingerprint == current:
+            reasons = []
+            record = msgspec.structs.replace(record, fingerprint=current)  # which shares the graph's strings
+        else:
+            reasons = self._fingerprints.differences(node, record.fingerprint, current, known)
+        if altered := self.alterations(node, record):
+            reasons += [Reason("output", f"output {name} {fate}") for name, fate in altered.items()]
+        if record.invalidated:
+            reasons.insert(0, Reason("invalidated", "it was invalidated"))
+        if reasons:
+            return Assessment("stale", tuple(sorted(reasons, key=lambda reason: reason.kind == "upstream")), record)
+        return Assessment("done", (), record, record.lineage)
+
+    def _judge_attempt(
+        self, node: Node, start: Start, known: Known, sighting: Sighting | None, settle: bool
+    ) -> Assessment:
+        if sighting and sighting.phase != "ended":
+            remarks = (Reason("attempt", sighting.reason),) if sighting.reason else ()
+            return Assessment(sighting.phase, remarks, None, start.lineage)
+        failure = sighting.reason if sighting else "it did not finish"
+        if sighting and sighting.verdict == DONE:
+            if record := read_record(self._paths.folder(node)):  # written since we looked
+                return self._judge_result(node, record, known)
+            if sighting.attempt.verdict or sighting.attempt.claim.token != start.token:
+                return Assessment("stale", (Reason("record", "its record was removed"),))
+            try:
+                record = self.record_attempt(node, start, sighting.attempt, known, write=settle)
+            except MissingOutputs as error:
+                failure = f"its output {error.paths[0]} is gone"
+            else:
+                if settle:
+                    close(sighting.attempt, DONE)
+                return self._judge_result(node, record, known)
+        return self._judge_failure(node, start, known, Reason("attempt", failure))
+
+    def _judge_failure(self, node: Node, start: Start, known: Known, failure: Reason) -> Assessment:
+        if not wants_resume(node):
+            return Assessment("failed", (failure,))
+        changes = self._fingerprints.differences(node, start.fingerprint, self._fingerprints.take(node, known), known)
+        return Assessment("failed", (failure, *changes), None, "" if changes else start.lineage)
+
+    def _judge_ducttape(self, node: Node, known: Known, settle: bool) -> Assessment:
+        folder = self._paths.folder(node)
+        if is_alias(self._paths.home(node)):
+            return PENDING
+        if not adoption.has_finished(folder):
+            if not os.path.exists(f"{folder}/{STDOUT_FILE}"):
+                return PENDING
+            code = adoption.exit_code(folder)
+            failure = f"exit status {code} under ducttape" if code else "ducttape did not finish it"
+            return Assessment("failed", (Reason("attempt", failure),))
+        try:
+            record = self._adopt(node, folder, known, settle)
+        except MissingOutputs as error:
+            return Assessment("stale", (Reason("output", f"its output {error.paths[0]} is missing"),))
+        return self._judge_result(node, record, known)
+
+    def _adopt(self, node: Node, folder: str, known: Known, write: bool) -> Record:
+        aliases = self._aliases(f"{self._paths.root}/{node.task.name}", self._directives.delimiter).get(node.name, [])
+        fingerprint = adoption.as_ducttape_ran(self._fingerprints.take(node, known), node, known, aliases)
+        token, ended = adoption.token_and_end(folder)
+        paths = {name: self._paths.output(node, name) for name in node.task.outputs}
+        if write or not all(map(os.path.exists, paths.values())):
+            outputs = self.identify_outputs(node, fingerprint, token)
+        else:  # hashing years of results is worth doing only once
+            outputs = {name: identify_unread(path, token) for name, path in paths.items()}
+        if doubts := adoption.discrepancies(folder, node, node.task.untracked):
+            self.doubts[node.key] = doubts
+        invalidated = os.path.exists(f"{folder}/{adoption.INVALIDATED_FILE}")
+        notes = adoption.ADOPTED, *doubts
+        record = Record(VERSION, node.name, token, token, fingerprint, outputs, None, ended, None, invalidated, notes)
+        if write and not add_record(folder, record, None):
+            return read_record(folder) or record
+        return record
+
+    def _observe(self, nodes: Iterable[Node]) -> dict[Node, Sighting]:
+        latest = {node: attempts[-1] for node in nodes if (attempts := all_attempts(self._paths.root, node.key))}
+        return dict(zip(latest, observe(latest.values()), strict=True))
+
+
+def wants_resume(node: Node) -> bool:
+    return node.dot_params.get("resume", "").lower() in ("true", "t", "1", "enable")
+
+
+def _literal_beginnings(node: Node) -> list[str]:
+    """For each input, what its literal paths begin with, up to any wildcard."""
+    beginnings = []
+    for sources in node.inputs.values():
+        if paths := [source.name for source in sources if source.node is None]:
+            common = os.path.commonprefix(paths)
+            beginnings.append(min((common.partition(wildcard)[0] for wildcard in "*?["), key=len))
+    return beginnings

@@ -1,0 +1,71 @@
+"""The attic, where replaced and failed folders wait for `gc`: `.attic/Task/Realization/DATE-TIME/`."""
+
+import contextlib
+import errno
+import os
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from tapeflow.files import list_names, remove
+from tapeflow.state.paths import ATTIC
+
+_STAMP = "%Y%m%d-%H%M%S.%f"
+
+
+class Entry(NamedTuple):
+    key: str
+    path: str
+    moved: float  # seconds since 1970
+
+
+def move_in(root: str, key: str, folder: str) -> str:
+    """Move a folder to the attic by one rename, and return its new path."""
+    stamp = datetime.now(UTC).strftime(_STAMP)
+    entry = f"{root}/{ATTIC}/{key}/{stamp}"
+    os.makedirs(os.path.dirname(entry), exist_ok=True)
+    try:
+        os.rename(folder, entry)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The task's folder is on another disk. A copy of terabytes could fail halfway, so it stays there.
+        aside = f"{os.path.realpath(os.path.dirname(folder))}/{ATTIC}-{stamp}"
+        os.symlink(aside, entry)
+        os.rename(folder, aside)
+    return entry
+
+
+def entries(root: str, key: str) -> list[Entry]:
+    """One realization's earlier folders, the oldest first."""
+    shelf = f"{root}/{ATTIC}/{key}"
+    found = []
+    for name in sorted(list_names(shelf)):
+        with contextlib.suppress(ValueError):  # not put there by us
+            moved = datetime.strptime(name, _STAMP).replace(tzinfo=UTC)
+            found.append(Entry(key, f"{shelf}/{name}", moved.timestamp()))
+    return found
+
+
+def keys(root: str) -> list[str]:
+    """Every realization that has something in the attic, whether or not the workflow still has it."""
+    attic = f"{root}/{ATTIC}"
+    return sorted(f"{task}/{name}" for task in list_names(attic) for name in list_names(f"{attic}/{task}"))
+
+
+def contents(entry: Entry) -> str:
+    """Where an entry's files lie: in it, or where `move_in` set them aside on another disk."""
+    if os.path.islink(entry.path):
+        target = os.readlink(entry.path)
+        if os.path.basename(target) == f"{ATTIC}-{os.path.basename(entry.path)}":
+            return target
+    return entry.path
+
+
+def discard(entry: Entry) -> None:
+    """Delete an entry for good."""
+    remove(contents(entry))
+    remove(entry.path)
+    shelf = os.path.dirname(entry.path)
+    with contextlib.suppress(OSError):  # not empty
+        os.rmdir(shelf)
+        os.rmdir(os.path.dirname(shelf))

@@ -1,0 +1,115 @@
+"""Taking a realization's fingerprint, and holding a stored one against it."""
+
+import os
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from tapeflow.state.inputs import InputFiles
+from tapeflow.state.packages import Packages
+from tapeflow.state.record import Fingerprint, Source
+from tapeflow.state.staleness import UNKNOWN, UNRECORDED, Assessment, Reason, compare
+from tapeflow.workflow.graph import Input, Node, Workflow
+
+AWAIT = "await_"
+
+# By key; it must hold the parents of the node in question.
+Known = Mapping[str, Assessment]
+
+
+class Fingerprints:
+    def __init__(self, workflow: Workflow, files: InputFiles, packages: Packages) -> None:
+        self._home = os.path.dirname(workflow.path)
+        self._untracked = workflow.directives.untracked
+        self._files = files
+        self._packages = packages
+
+    def take(self, node: Node, known: Known) -> Fingerprint:
+        """What the node would be run with. An input whose task has yet to run is UNKNOWN."""
+        task, params, inputs = node.task, node.params, {}
+        for name, sources in node.inputs.items():
+            awaited = node.dot_params.get(AWAIT + name)
+            if awaited:
+                params = {**params, f".{AWAIT}{name}": awaited}
+            inputs[name] = [
+                (_label(source.node, source.name), _identity(known[source.node.key], source.name, bool(awaited)))
+                if source.node
+                else self._literal(name, source)
+                for source in sources
+            ]
+        packages = {name: self._packages.identity(name) for name in task.packages} if task.packages else {}
+        return Fingerprint(task.body, node.branches, params, inputs, task.outputs, packages)
+
+    def take_at_start(self, node: Node, known: Known) -> Fingerprint:
+        """The fingerprint to store. A job may be submitted before its parents end; their lineage then stands in."""
+
+        def stand_in(name: str, parent: Assessment, output: str, identity: str) -> str:
+            if identity != UNKNOWN:
+                return identity
+            return _by_lineage(parent) if parent.lineage else UNRECORDED
+
+        return restated(self.take(node, known), node, known, stand_in)
+
+    def differences(self, node: Node, stored: Fingerprint, current: Fingerprint, known: Known) -> list[Reason]:
+        if stored == current:
+            return []
+        producers = {
+            _label(source.node, source.name): source.node.key
+            for sources in node.inputs.values()
+            for source in sources
+            if source.node
+        }
+        return compare(settled(stored, node, known), current, node.task.untracked | self._untracked, producers)
+
+    def _literal(self, name: str, source: Input) -> Source:
+        """A path that moves with the workflow is kept relative to it."""
+        path = source.name
+        identity = "untracked" if name in self._untracked else self._files.identity(path)
+        if source.span.text.lstrip("\"'").startswith(".."):
+            return os.path.relpath(path, self._home), identity
+        return f"{path}/".removeprefix(f"{self._home}/").removesuffix("/") or ".", identity
+
+
+def settled(fingerprint: Fingerprint, node: Node, known: Known) -> Fingerprint:
+    """Put the real identity in place of each lineage that stood in for an output which has been made since."""
+
+    def real(name: str, parent: Assessment, output: str, identity: str) -> str:
+        if identity == _by_lineage(parent) and parent.state == "done":
+            return _identity(parent, output, bool(node.dot_params.get(AWAIT + name)))
+        return identity
+
+    return restated(fingerprint, node, known, real)
+
+
+def restated(
+    fingerprint: Fingerprint, node: Node, known: Known, restate: Callable[[str, Assessment, str, str], str]
+) -> Fingerprint:
+    """Pass the identity of each input that a parent makes through `restate(input, parent, its output, identity)`."""
+    inputs = {}
+    for name, stored in fingerprint.inputs.items():
+        made = {
+            _label(source.node, source.name): (known[source.node.key], source.name)
+            for source in node.inputs.get(name, ())
+            if source.node
+        }
+        inputs[name] = [
+            (label, restate(name, *made[label], identity) if label in made else identity) for label, identity in stored
+        ]
+    return msgspec.structs.replace(fingerprint, inputs=inputs)
+
+
+def _label(parent: Node, output: str) -> str:
+    return f"{parent.key}/{parent.task.outputs[output]}"
+
+
+def _identity(parent: Assessment, output: str, awaited: bool) -> str:
+    # A fork reads one committed path, which stays as it is however far its parent goes on.
+    if awaited:
+        return _by_lineage(parent) if parent.lineage else UNKNOWN
+    if parent.state == "done" and parent.record and output in parent.record.outputs:
+        return parent.record.outputs[output].identity
+    return UNKNOWN
+
+
+def _by_lineage(parent: Assessment) -> str:
+    return f"lineage:{parent.lineage}"

@@ -1,0 +1,150 @@
+"""The identity of an output: consumers rerun when, and only when, it changes.
+
+- `content:HASH` for a small output, so that a rerun which gives the same bytes stops there.
+- `paths:HASH` for a small output that names a path. The same bytes may now lead to other contents,
+  so the hash takes in what its producer read.
+- `attempt:TOKEN` for anything else: a large output, a link out of the folder, or one that names its own folder.
+"""
+
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from tapeflow.state.record import Fingerprint, Output
+
+SMALL_BYTES = 64 * 2**20
+SMALL_FILES = 1000
+
+# Tools write these while they only read the folder around them.
+IGNORED_NAMES = frozenset({".git", ".svn", "__pycache__", ".DS_Store"})
+
+
+class _Entry(NamedTuple):
+    name: str  # "" for the output itself, and "/a/b" below it
+    status: os.stat_result
+    kind: str
+    content: bytes
+
+
+class _NoContentHash(Exception):
+    """The output is too large, or is not wholly made of its own files."""
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def file_digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def identify(
+    path: str, folder: str, root: str, token: str, fingerprint: Fingerprint, input_paths: Iterable[str]
+) -> Output:
+    """Identify the output at `path`. `input_paths` holds a beginning of every path that its producer was given."""
+    try:
+        entries = _read_small(path, folder)
+    except (_NoContentHash, PermissionError):
+        return identify_unread(path, token)
+    files = {
+        entry.name: (entry.status.st_size, entry.status.st_mtime_ns, digest(entry.content))
+        for entry in entries
+        if stat.S_ISREG(entry.status.st_mode) and entry.name.isprintable()
+        if IGNORED_NAMES.isdisjoint(entry.name.split("/"))
+    }
+
+    def mentions(clues: list[bytes]) -> bool:
+        return any(clue in entry.content for clue in clues for entry in entries)
+
+    roots = _spellings([root])
+    named_root = root if mentions(roots) else None
+    if named_root and mentions(_spellings([folder])):
+        return Output(f"attempt:{token}", files, named_root)
+    listing = [(os.fsencode(entry.name), entry.kind, digest(_without(roots, entry.content))) for entry in entries]
+    if named_root or mentions(_clues(fingerprint, input_paths)):
+        read = sorted(fingerprint.inputs.items()), sorted(fingerprint.packages.items())
+        return Output(f"paths:{digest(msgspec.json.encode((listing, read)))}", files, named_root)
+    return Output(f"content:{digest(msgspec.json.encode(listing))}", files)
+
+
+def identify_unread(path: str, token: str) -> Output:
+    status = os.stat(path)
+    files = {"": (status.st_size, status.st_mtime_ns, "")} if stat.S_ISREG(status.st_mode) else {}
+    return Output(f"attempt:{token}", files)
+
+
+def alteration(path: str, output: Output, digest_of: Callable[[str, os.stat_result], str]) -> str | None:
+    """What has become of an output since it was identified, if anything. A file added to a folder is nothing."""
+    if not output.files:
+        return None if os.path.exists(path) else "is missing"
+    for name, (size, modified, hashed) in output.files.items():
+        try:
+            status = os.stat(path + name)
+        except OSError:
+            return f"has lost {name[1:]}" if name and os.path.exists(path) else "is missing"
+        if status.st_size != size or (
+            status.st_mtime_ns != modified and hashed and digest_of(path + name, status) != hashed
+        ):
+            return "was altered after the task had finished" + (f": {name[1:]}" if name else "")
+    return None
+
+
+def _spellings(paths: Iterable[str]) -> list[bytes]:
+    """Each path as given and with its links resolved, the longest first."""
+    spellings = {os.fsencode(spelling) for path in paths for spelling in (path, os.path.realpath(path))}
+    return sorted(spellings, key=len, reverse=True)
+
+
+def _without(roots: list[bytes], content: bytes) -> bytes:
+    for root in roots:
+        content = content.replace(root, b"\0root\0")
+    return content
+
+
+def _clues(fingerprint: Fingerprint, input_paths: Iterable[str]) -> list[bytes]:
+    # An input that names paths may have passed on any path at all.
+    if any(identity.startswith("paths:") for sources in fingerprint.inputs.values() for _, identity in sources):
+        return [b"/"]
+    # A relative path may lead to an input too.
+    return [*_spellings(input_paths), b"../"] if fingerprint.inputs or fingerprint.packages else []
+
+
+def _read_small(path: str, folder: str) -> list[_Entry]:
+    top = os.path.realpath(path)
+    if not _is_within(top, os.path.realpath(folder)):
+        raise _NoContentHash
+    found, total = [], 0
+    for entry, status in _walk(top):
+        found.append((entry, status))
+        total += status.st_size if stat.S_ISREG(status.st_mode) else 0
+        if total > SMALL_BYTES or len(found) > SMALL_FILES + 1:
+            raise _NoContentHash
+    return [_Entry(entry[len(top) :], status, *_read_entry(entry, status.st_mode, top)) for entry, status in found]
+
+
+def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    status = os.lstat(path)
+    yield path, status
+    if stat.S_ISDIR(status.st_mode):
+        for name in sorted(os.listdir(path)):
+            yield from _walk(f"{path}/{name}")
+
+
+def _read_entry(path: str, mode: int, top: str) -> tuple[str, bytes]:
+    if stat.S_ISDIR(mode):
+        return "folder", b""
+    if stat.S_ISREG(mode):
+        with open(path, "rb") as file:
+            return "program" if mode & stat.S_IXUSR else "file", file.read()
+    if stat.S_ISLNK(mode) and _is_within(target := os.path.realpath(path), top):
+        return "link", os.fsencode(target[len(top) :])
+    raise _NoContentHash
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")

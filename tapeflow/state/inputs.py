@@ -1,0 +1,122 @@
+"""The identity of files that no task makes: the user's own inputs.
+
+They are known by their contents, so touching or copying one changes nothing. Past a limit, reading would hold up
+every command, and names, sizes and modification times stand in.
+
+Hashes of all but the smallest files are kept in `.tapeflow/digests.json`. It is only a cache: delete it at will.
+"""
+
+import contextlib
+import glob
+import os
+import stat
+import time
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from tapeflow.files import read_bytes, write_atomically
+from tapeflow.state.identity import IGNORED_NAMES, digest, file_digest
+from tapeflow.state.paths import PRIVATE
+from tapeflow.state.staleness import MISSING
+
+HASHED_BYTES = 4 * 2**30
+HASHED_FILES = 10_000
+
+_CACHED_FROM = 64 * 1024
+# A file written this lately could change again without its times showing it.
+_SETTLING_SECONDS = 2
+
+_Stamp = tuple[int, int, int, int]  # size, modification time, change time, inode
+
+
+def matches(path: str) -> list[str]:
+    """The files that an input stands for: itself, or what its wildcards match."""
+    return [path] if os.path.exists(path) else sorted(filter(os.path.exists, glob.glob(path)))
+
+
+class InputFiles:
+    """Identifies inputs, passing over the entries `own_names` of the output folder, which may lie inside one."""
+
+    def __init__(self, root: str, own_names: Collection[str]) -> None:
+        self._root = root
+        self._own_names = own_names
+        self._cache_path = f"{root}/{PRIVATE}/digests.json"
+        self._cache: dict[str, tuple[_Stamp, str]] | None = None
+        self._unsaved = False
+        self._identities: dict[str, str] = {}
+
+    def identity(self, path: str) -> str:
+        """The same answer for one path until `forget` is called."""
+        if path not in self._identities:
+            self._identities[path] = self._identify(path)
+        return self._identities[path]
+
+    def forget(self) -> None:
+        """Look at the files afresh from now on, and keep the hashes for other processes."""
+        self._identities.clear()
+        if self._unsaved:
+            # Fails in a read-only folder, and before the first run has made one.
+            with contextlib.suppress(OSError):
+                write_atomically(self._cache_path, msgspec.json.encode(self._cache))
+                self._unsaved = False
+
+    def digest(self, path: str, status: os.stat_result) -> str:
+        """The hash of one plain file."""
+        if status.st_size < _CACHED_FROM:
+            return file_digest(path)
+        if self._cache is None:
+            self._cache = self._read_cache()
+        key, stamp = ascii(path), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        if key in self._cache and self._cache[key][0] == stamp:
+            return self._cache[key][1]
+        settled = time.time() - status.st_ctime > _SETTLING_SECONDS
+        found = file_digest(path)
+        if settled:
+            self._cache[key] = stamp, found
+            self._unsaved = True
+        return found
+
+    def own_entries(self, folder: str, names: list[str]) -> set[str]:
+        """Which of a folder's entries are tapeflow's own work."""
+        own = {name for name in names if name in self._own_names}
+        return own if own and os.path.realpath(folder) == os.path.realpath(self._root) else set()
+
+    def _identify(self, path: str) -> str:
+        tops = matches(path)
+        if not tops:
+            return MISSING
+        base = len(os.path.dirname(os.path.commonprefix([path, *tops])))
+        files = [found for top in tops for found in self._walk(top, ())]
+        if len(files) <= HASHED_FILES and sum(status.st_size for _, status in files) <= HASHED_BYTES:
+            kind, stamps = "content", [self._readable_digest(file, status) for file, status in files]
+        else:
+            kind, stamps = "times", [f"{status.st_size} {status.st_mtime_ns}" for _, status in files]
+        listing = "\0".join(f"{file[base:]}\0{stamp}" for (file, _), stamp in zip(files, stamps, strict=True))
+        return f"{kind}:{digest(os.fsencode(listing))}"
+
+    def _walk(self, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, os.stat_result]]:
+        """The plain files at or under `path`. Links are followed, since a model in a hub's cache is made of them."""
+        try:
+            status = os.stat(path)
+            names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else []
+        except OSError:
+            return
+        place = status.st_dev, status.st_ino
+        if stat.S_ISREG(status.st_mode):
+            yield path, status
+        elif place not in above:
+            for name in sorted(set(names) - IGNORED_NAMES - self.own_entries(path, names)):
+                yield from self._walk(os.path.join(path, name), (*above, place))
+
+    def _readable_digest(self, path: str, status: os.stat_result) -> str:
+        try:
+            return self.digest(path, status)
+        except (PermissionError, FileNotFoundError):
+            return "unreadable"
+
+    def _read_cache(self) -> dict[str, tuple[_Stamp, str]]:
+        try:
+            return msgspec.json.decode(read_bytes(self._cache_path) or b"{}", type=dict[str, tuple[_Stamp, str]])
+        except (OSError, ValueError):
+            return {}

@@ -1,0 +1,145 @@
+"""What a realization's folder says about the work done in it.
+
+Format, version 1. Two JSON files, each renamed into place:
+
+- `tapeflow_start.json`, a `Start`, is written before an attempt runs.
+- `tapeflow_record.json`, a `Record`, is written last, after a success. It alone makes a result count.
+
+Neither depends on where the output folder lies, so the folder can be moved.
+"""
+
+import os
+from typing import TypeVar
+
+import msgspec
+
+from tapeflow.errors import TapeflowError
+from tapeflow.files import new_token, read_bytes, remove, write_atomically, write_file
+
+VERSION = 1
+START_FILE = "tapeflow_start.json"
+RECORD_FILE = "tapeflow_record.json"
+
+# One path behind an input: where it comes from, and the identity of what is there.
+# The first is `Task/Realization/file` for an output of a task, and otherwise a path.
+Source = tuple[str, str]
+
+
+class Fingerprint(msgspec.Struct, frozen=True, gc=False):
+    """All that decides a result. It is kept in parts, not as one hash, so that a difference can be shown."""
+
+    body: str
+    branches: dict[str, str]  # baselines included, since the folder's name does not tell them
+    params: dict[str, str]
+    inputs: dict[str, list[Source]]
+    outputs: dict[str, str]  # the file names as declared
+    packages: dict[str, str]
+
+
+class Output(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """What consumers know an output by, and how to tell that nobody has changed it since."""
+
+    identity: str
+    # Path below the output ("" for itself) -> size, modification time in nanoseconds, and hash ("" for a large file).
+    # A large folder lists none: people prune their checkpoints.
+    files: dict[str, tuple[int, int, str]]
+    root: str | None = None  # the output folder, if the output spells out its path
+
+
+class Start(msgspec.Struct, frozen=True, gc=False):
+    """The latest attempt in a folder, and what it was started with."""
+
+    version: int
+    realization: str
+    token: str
+    lineage: str  # the token of the first attempt in this folder: resuming keeps it
+    fingerprint: Fingerprint
+
+
+class Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """One success."""
+
+    version: int
+    realization: str
+    token: str
+    lineage: str
+    fingerprint: Fingerprint
+    outputs: dict[str, Output]
+    started: float | None = None  # seconds since 1970
+    finished: float | None = None
+    peak_memory: int | None = None  # bytes
+    invalidated: bool = False
+    notes: tuple[str, ...] = ()  # how it came to count, if not simply by running
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.started is None or self.finished is None else self.finished - self.started
+
+
+class DamagedFile(TapeflowError):
+    """One of our files that cannot be read, as a crash of the machine may leave it."""
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+Stored = TypeVar("Stored")
+
+
+def read_record(folder: str) -> Record | None:
+    return read_versioned(f"{folder}/{RECORD_FILE}", Record)
+
+
+def read_start(folder: str) -> Start | None:
+    return read_versioned(f"{folder}/{START_FILE}", Start)
+
+
+def write_record(folder: str, record: Record) -> None:
+    write_atomically(f"{folder}/{RECORD_FILE}", msgspec.json.encode(record), durable=True)
+
+
+def add_record(folder: str, record: Record, started_as: str | None, durable: bool = False) -> bool:
+    """Give a folder its first record, if its latest attempt still has the token `started_as` (None for no attempt).
+
+    This needs no claim. The draft is made before the check and linked after it, so if another engine replaces the
+    folder at any point, the record cannot land in the new one.
+    """
+    draft = f"{folder}/.{new_token()}.partial"
+    try:
+        write_file(draft, msgspec.json.encode(record), durable)
+        start = read_start(folder)
+        if (start and start.token) != started_as:
+            return False
+        os.link(draft, f"{folder}/{RECORD_FILE}")
+    except (FileExistsError, FileNotFoundError):
+        return False
+    finally:
+        remove(draft)
+    return True
+
+
+def write_start(folder: str, start: Start) -> None:
+    write_atomically(f"{folder}/{START_FILE}", msgspec.json.encode(start))
+
+
+def read_versioned(path: str, kind: type[Stored]) -> Stored | None:
+    """Read a JSON object that has a `version`; None if there is no such file."""
+    content = read_bytes(path)
+    if content is None:
+        return None
+    try:
+        # The version comes first, since a later one may have any shape.
+        if not content.startswith(b'{"version":1,'):
+            _check_version(path, msgspec.json.decode(content, type=_Versioned).version)
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DamagedFile(f"{path} is damaged: {error}") from None
+
+
+def _check_version(path: str, version: int) -> None:
+    if version > VERSION:
+        raise TapeflowError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}",
+            hint="Upgrade tapeflow to use this output folder.",
+        )

@@ -1,0 +1,121 @@
+"""The differences between two fingerprints, as reasons a person can read. Nothing here touches the disk."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+
+from tapeflow.state.record import Fingerprint, Record, Source
+
+# Identities that no output has.
+UNKNOWN = "unknown"  # its task has yet to run; never stored
+UNRECORDED = "unrecorded"  # stored where nobody saw what a task read, so it equals nothing
+MISSING = "missing"
+
+_NAMED_SOURCES = 3
+
+
+class Reason(msgspec.Struct, frozen=True, gc=False):
+    """One cause of a realization's state."""
+
+    kind: str  # body, branch, param, input, output, package, upstream, invalidated, record or attempt
+    text: str  # one line
+    detail: str = ""  # a unified diff
+    upstream: tuple[str, ...] = ()  # the realizations in which to look for the cause
+
+
+class Assessment(msgspec.Struct, frozen=True, gc=False):
+    """Where a realization stands."""
+
+    state: str  # done, stale, failed, running, queued or pending
+    reasons: tuple[Reason, ...] = ()
+    record: Record | None = None  # of the result in its folder, fresh or stale
+    lineage: str = ""  # of the work in its folder; "" if that work is to be replaced
+
+    @property
+    def only_awaits_upstream(self) -> bool:
+        """Whether it is stale only for now: it is done again if its inputs come out the same."""
+        return self.state == "stale" and all(reason.kind == "upstream" for reason in self.reasons)
+
+
+def compare(
+    old: Fingerprint, new: Fingerprint, untracked: Collection[str], producers: Mapping[str, str]
+) -> list[Reason]:
+    """Why a result made with `old` does not stand for `new`. `producers` gives the realization behind a source."""
+    reasons = [Reason("body", "the body changed", _diff(old.body, new.body))] if old.body != new.body else []
+    # A branch point that comes or goes is no difference: its baseline's values are compared like any others.
+    reasons += [
+        Reason("branch", f"the baseline of {point} changed: {before} -> {after}")
+        for point, before, after in _differences(old.branches, new.branches)
+        if before is not None and after is not None
+    ]
+    reasons += [
+        Reason("param", _change(name, before, after))
+        for name, before, after in _differences(old.params, new.params)
+        if name not in untracked
+    ]
+    for name in {**old.inputs, **new.inputs}:
+        if name not in untracked or any(source in producers for source, _ in new.inputs.get(name, ())):
+            reasons += _compare_input(name, old.inputs.get(name), new.inputs.get(name), producers)
+    for kind, recorded, current in ("output", old.outputs, new.outputs), ("package", old.packages, new.packages):
+        reasons += [
+            Reason(kind, _change(f"{kind} {name}", before, after))
+            for name, before, after in _differences(recorded, current)
+        ]
+    return reasons
+
+
+def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, str | None, str | None]]:
+    return ((name, old.get(name), new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name))
+
+
+def _change(name: str, before: str | None, after: str | None) -> str:
+    return f"{name}: {_shown(before)} -> {_shown(after)}"
+
+
+def _shown(value: str | None) -> str:
+    if value is None:
+        return "(none)"
+    return value if value and value.isprintable() and value == value.strip() else msgspec.json.encode(value).decode()
+
+
+def _compare_input(
+    name: str, old: list[Source] | None, new: list[Source] | None, producers: Mapping[str, str]
+) -> Iterator[Reason]:
+    if old is None or new is None:
+        yield Reason("input", f"input {name} was {'added' if old is None else 'removed'}")
+        return
+    before, after = dict(old), dict(new)
+    if [source for source, _ in old] != [source for source, _ in new]:
+        yield Reason("input", f"input {name}{_moved(before, after)}")
+    changed = [source for source, identity in after.items() if before.get(source, identity) != identity]
+    if unrecorded := [source for source in changed if before[source] == UNRECORDED]:
+        yield Reason("input", f"input {name} may differ from what it read, which is not recorded: {_some(unrecorded)}")
+        changed = [source for source in changed if before[source] != UNRECORDED]
+    if missing := [source for source in changed if after[source] == MISSING]:
+        yield Reason("input", f"input {name} is missing: {_some(missing)}")
+    if differing := [source for source in changed if after[source] not in (MISSING, UNKNOWN)]:
+        upstream = tuple(producers[source] for source in differing if source in producers)
+        yield Reason("input", f"input {name} changed: {_some(differing)}", upstream=upstream)
+    if awaited := [producers[source] for source, identity in after.items() if identity == UNKNOWN]:
+        yield Reason("upstream", f"input {name} may change: {_some(awaited)} must run first", upstream=tuple(awaited))
+
+
+def _moved(before: Mapping[str, str], after: Mapping[str, str]) -> str:
+    gained = [source for source in after if source not in before]
+    lost = [source for source in before if source not in after]
+    if gained and lost:
+        return f": {_some(lost)} -> {_some(gained)}"
+    if gained or lost:
+        return f" gained {_some(gained)}" if gained else f" lost {_some(lost)}"
+    return " lists its files in another order"
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _NAMED_SOURCES
+    return ", ".join(names[:_NAMED_SOURCES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _diff(old: str, new: str) -> str:
+    import difflib
+
+    return "\n".join(difflib.unified_diff(old.split("\n"), new.split("\n"), "as run", "now", n=2, lineterm=""))

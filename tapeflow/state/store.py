@@ -1,0 +1,186 @@
+"""The output folder of one graph: what is in it, and the steps by which an attempt becomes a result."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tapeflow.errors import RunError, TapeflowError, abridged, short_path
+from tapeflow.files import list_names
+from tapeflow.state import attic
+from tapeflow.state.assess import PENDING, Assessor
+from tapeflow.state.attempt import Attempt
+from tapeflow.state.fingerprint import Fingerprints, Known
+from tapeflow.state.inputs import InputFiles, matches
+from tapeflow.state.packages import Packages
+from tapeflow.state.paths import ATTIC, PACKAGES, PRIVATE, Paths, is_alias
+from tapeflow.state.record import VERSION, Record, Start, write_start
+from tapeflow.state.staleness import Assessment
+from tapeflow.workflow.graph import Graph, Node
+
+
+class Beginning(NamedTuple):
+    resumed: bool
+    attic: str | None  # where the folder's earlier contents went
+
+
+class Store:
+    def __init__(self, graph: Graph) -> None:
+        workflow = graph.workflow
+        self.graph = graph
+        self.root = workflow.output_root
+        self.paths = Paths(workflow)
+        self._files = InputFiles(self.root, {ATTIC, PACKAGES, PRIVATE, *workflow.tasks})
+        self.packages = Packages(workflow, self._files)
+        self.fingerprints = Fingerprints(workflow, self._files, self.packages)
+        self.assessor = Assessor(workflow, self.paths, self._files, self.fingerprints)
+
+    def folder(self, node: Node) -> str:
+        return self.paths.folder(node)
+
+    def variables(self, node: Node) -> dict[str, str]:
+        """What the task's header gives its body."""
+        return {
+            **node.dot_params,
+            **{name: " ".join(map(self.paths.input, sources)) for name, sources in node.inputs.items()},
+            **{name: self.paths.output(node, name) for name in node.task.outputs},
+            **node.params,
+            **{name: self.packages.folder(name) for name in node.task.packages},
+        }
+
+    def assess(self, nodes: Iterable[Node], settle: bool = False) -> dict[str, Assessment]:
+        """Where these nodes and their ancestors stand, by key.
+
+        Work that ducttape finished, or that ended while no engine watched, counts as done.
+        Only with `settle` is it given its record.
+        """
+        assessments = self.assessor.assess(self.graph.with_ancestors(nodes), settle)
+        self._files.forget()
+        if settle:
+            self.packages.pin()
+        return assessments
+
+    def recheck(self, node: Node) -> Assessment:
+        """Assess one node again, taking its parents as they are. It is blind to attempts, the caller's among them."""
+        found = self.assessor.look(node)
+        if found is None and not os.path.lexists(self.folder(node)):
+            return PENDING
+        self._files.forget()
+        return self.assessor.judge(node, found, self._parents(node), settle=True)
+
+    def begin(self, node: Node, token: str, resume: bool = False) -> Beginning:
+        """Make the folder ready for an attempt, which must hold the claim.
+
+        With `resume`, an unfinished folder is kept, unless it was begun with another fingerprint.
+        """
+        self._files.forget()
+        parents = self._parents(node)
+        fingerprint = self.fingerprints.take_at_start(node, parents)
+        found, lineage, moved = self.assessor.look(node), token, None
+        if resume and isinstance(found, Start):
+            if not self.fingerprints.differences(node, found.fingerprint, fingerprint, parents):
+                lineage = found.lineage
+        if lineage == token:
+            moved = self.set_aside(node)
+        folder = self.folder(node)
+        os.makedirs(folder, exist_ok=True)
+        write_start(folder, Start(VERSION, node.name, token, lineage, fingerprint))
+        self.paths.link_alias(node)
+        return Beginning(lineage != token, moved)
+
+    def finish(self, node: Node, attempt: Attempt) -> Record:
+        """Record a successful attempt, or raise MissingOutputs. Any number of engines may do so, with no claim."""
+        found = self.assessor.look(node)
+        if not isinstance(found, Record | Start) or found.token != attempt.claim.token:
+            raise RunError(f"the folder of {node.key} was replaced or removed while it ran")
+        if isinstance(found, Record):
+            return found
+        sources = (source for sources in found.fingerprint.inputs.values() for source in sources)
+        unsettled = any(identity.startswith("lineage:") for _, identity in sources)
+        return self.assessor.record_attempt(node, found, attempt, self._parents(node) if unsettled else {}, write=True)
+
+    def set_aside(self, node: Node) -> str | None:
+        """Move the node's folder to the attic, under a claim. Gives its new path, if there was anything to move."""
+        home, folder = self.paths.home(node), self.folder(node)
+        if is_alias(home):
+            os.unlink(home)
+        if not list_names(folder) and (os.path.isdir(folder) or not os.path.lexists(folder)):
+            return None
+        if isinstance(found := self.assessor.look(node), Record | Start):
+            self.paths.unlink_alias(node, found.fingerprint.branches)
+        return attic.move_in(self.root, node.key, folder)
+
+    def missing_inputs(self, nodes: Iterable[Node]) -> list[TapeflowError]:
+        """An error for each literal input of these nodes that does not exist."""
+        literals = {
+            source.name: (node.task.name, name, source.span)
+            for node in nodes
+            for name, sources in node.inputs.items()
+            for source in sources
+            if source.node is None
+        }
+        hint = "A relative path starts from the folder of the file in which it is written."
+        return [
+            TapeflowError(f"input '{name}' of {task} does not exist: {path}", span, hint)
+            for path, (task, name, span) in literals.items()
+            if not matches(path)
+        ]
+
+    def warnings(self, assessments: Known) -> list[str]:
+        """What to know before running all that is not done."""
+        waiting = [node for node in self.graph.nodes if assessments.get(node.key, _DONE).state != "done"]
+        return [*self.doubts(), *self._old_paths(waiting, assessments), *self._surviving_links(waiting, assessments)]
+
+    def doubts(self) -> list[str]:
+        """How the results that were just found, in ducttape's folders, differ from the workflow."""
+        doubts = self.assessor.doubts
+        if not doubts:
+            return []
+        listed = abridged([f"{key} ({'; '.join(found)})" for key, found in doubts.items()])
+        return [
+            f"these results of ducttape's are kept, though the workflow differs: {listed}. `invalidate` reruns them."
+        ]
+
+    def _old_paths(self, waiting: list[Node], assessments: Known) -> Iterator[str]:
+        moved: dict[str, list[str]] = {}
+        for parent in dict.fromkeys(parent for node in waiting for parent in node.parents):
+            found = assessments[parent.key]
+            if found.record and found.state == "done":
+                for root in {output.root for output in found.record.outputs.values()} - {None, self.root}:
+                    moved.setdefault(str(root), []).append(parent.key)
+        for root, keys in moved.items():
+            if os.path.realpath(root) != os.path.realpath(self.root):
+                yield (
+                    f"the outputs of {abridged(keys)} name paths in {root}, where the output folder used to be. "
+                    "If a task follows those paths, `invalidate` these, or leave a link there."
+                )
+
+    def _surviving_links(self, waiting: list[Node], assessments: Known) -> Iterator[str]:
+        links = [
+            f"{node.key} ({short_path(os.path.realpath(path))})"
+            for node in waiting
+            if assessments[node.key].record
+            for path in (self.paths.output(node, name) for name in node.task.outputs)
+            if os.path.islink(path) and os.path.isdir(path)
+            if not f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(self.root)}/")
+        ]
+        if links:
+            yield (
+                f"an output links to a folder that does not go to the attic: {abridged(links)}. "
+                "If the task writes there, it will find its old work; move that away to start afresh."
+            )
+
+    def _parents(self, node: Node) -> Known:
+        """The parents as their folders show them, fresh or not: that is what the node reads."""
+        parents = {}
+        for parent in node.parents:
+            match self.assessor.look(parent):
+                case Record() as record:
+                    parents[parent.key] = Assessment("done", (), record, record.lineage)
+                case Start() as start:
+                    parents[parent.key] = Assessment("running", (), None, start.lineage)
+                case _:
+                    parents[parent.key] = PENDING
+        return parents
+
+
+_DONE = Assessment("done")
