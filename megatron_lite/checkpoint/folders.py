@@ -1,0 +1,121 @@
+"""Find checkpoints: in a root with Megatron's tracker file, or by name on the hub. This module does not import torch."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Literal
+
+from megatron_lite.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Description, Manifest, read_manifest
+from megatron_lite.data.tokenizer import TOKENIZER_FILES
+from megatron_lite.errors import UserError, warn
+from megatron_lite.files import read_text
+from megatron_lite.model.families import read_architecture
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+CONFIG = "config.json"
+TRAVELLING_FILES = (CONFIG, "generation_config.json", *TOKENIZER_FILES)
+
+Format = Literal["megatron-lite", "huggingface", "megatron-llm"]
+
+_CHECKPOINT_NAME = re.compile(r"release|iter_\d{7,}")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def folder_name(step: int | None) -> str:
+    return RELEASE if step is None else f"iter_{step:07d}"
+
+
+def checkpoint_folders(root: Path) -> list[Path]:
+    """The folders that have a checkpoint's name, whoever wrote them."""
+    return sorted(path for path in root.glob("*") if _CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir())
+
+
+def saved_checkpoints(root: Path) -> dict[Path, Manifest]:
+    """Our checkpoints whose manifests can be read, in the order in which they were saved."""
+    found = {}
+    for folder in checkpoint_folders(root):
+        with contextlib.suppress(UserError, OSError):
+            found[folder] = read_manifest(folder)
+    return dict(sorted(found.items(), key=lambda item: item[1].serial))
+
+
+def latest(root: Path) -> Path | None:
+    """The checkpoint that the tracker names, or None if there is none in `root`. It may be damaged or missing."""
+    tracker = root / TRACKER
+    if not tracker.exists():
+        # A writer was killed just before its first tracker, or the file was lost. Starting afresh would lose the run.
+        saved = list(saved_checkpoints(root))
+        if saved:
+            warn(f"{tracker} is missing, so the newest checkpoint is taken: {saved[-1].name}.")
+        return saved[-1] if saved else None
+    text = read_text(tracker).strip()
+    if not re.fullmatch(r"release|[0-9]{1,18}", text):
+        raise DamagedCheckpoint(f"{tracker} must hold `release` or a step, not {text[:40]!r}.")
+    return root / folder_name(None if text == RELEASE else int(text))
+
+
+def format_of(folder: Path) -> Format | None:
+    if any(folder.glob("mp_rank_*")):
+        return "megatron-llm"
+    if (folder / CONFIG).exists():
+        return "huggingface"
+    return "megatron-lite" if (folder / MANIFEST).exists() or _CHECKPOINT_NAME.fullmatch(folder.name) else None
+
+
+def locate(name: str | Path, step: int | None = None) -> tuple[Path, Format]:
+    """The folder of one checkpoint, given it, its root or a hub name. Step 0 is the release, as in Megatron."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(str(name))
+    if not path.is_dir():
+        raise UserError(f"{path} is a file. Name the folder that holds the model.")
+    if step is not None:
+        path = _at_step(path, step)
+    elif (path / TRACKER).exists() or not format_of(path):
+        path = latest(path) or path
+    if not path.is_dir():
+        raise DamagedCheckpoint(f"{path} is missing, although {TRACKER} names it.")
+    if found := format_of(path):
+        return path, found
+    if (path / "params.json").exists():
+        raise UserError(f"{path} holds Meta's raw weights, which are not read. Use the model's Hugging Face form.")
+    inside = "".join(f" Did you mean {folder}?" for folder in checkpoint_folders(path)[-1:])
+    raise UserError(f"{path} holds no model: no {TRACKER}, {MANIFEST} or {CONFIG}.{inside}")
+
+
+def _at_step(path: Path, step: int) -> Path:
+    names = [folder_name(step), RELEASE] if step == 0 else [folder_name(step)]
+    for folder in (path, *(path / name for name in names)):
+        if folder.name in names and folder.is_dir():
+            return folder
+    known = ", ".join(folder.name for folder in checkpoint_folders(path)) or "none"
+    raise UserError(f"{path} has no checkpoint of step {step}. It has: {known}.")
+
+
+def _download(name: str) -> Path:
+    if not _HUB_NAME.fullmatch(name):
+        raise UserError(f"there is no model at {name}. Give a folder, or a name on the Hugging Face hub.")
+    import huggingface_hub
+
+    try:
+        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[*TRAVELLING_FILES, weights]))
+            if any(folder.glob(weights)):
+                break
+    except Exception as error:  # The hub's client lets its transport's errors through.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"the model {name} is not a folder here, and the hub did not give it: {reason}") from None
+    return folder
+
+
+def read_description(name: str | Path, step: int | None = None) -> Description | None:
+    """What can be known of a checkpoint without torch. That is nothing for Megatron-LLM's, which are pickled."""
+    folder, found = locate(name, step)
+    if found == "huggingface":
+        return Description(architecture=read_architecture(folder / CONFIG))
+    return read_manifest(folder).description if found == "megatron-lite" else None
+
+
+def read_model_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in TRAVELLING_FILES if (folder / name).is_file()}

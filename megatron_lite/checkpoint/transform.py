@@ -1,0 +1,136 @@
+"""Checkpoints that differ from another in vocabulary, tokenizer or precision, or average several.
+
+Nothing is read or written here. Each function gives a Checkpoint whose blocks do the work when they are read.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import msgspec
+import torch
+
+from megatron_lite.architecture import EMBEDDING, HEAD, Architecture
+from megatron_lite.checkpoint.manifest import block_boxes
+from megatron_lite.checkpoint.opened import Block, Checkpoint, StoredTensor, Tensors
+from megatron_lite.checkpoint.tokenizer_files import files_with_tokenizer
+from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.errors import UserError
+from megatron_lite.layout import Box, Kind, box_shape
+from megatron_lite.model.families import differences
+
+
+def with_architecture(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
+    """The same tensors, taken as a model of other settings, such as its rotary base."""
+    ours, theirs = checkpoint.architecture, architecture
+    if (ours.tensor_shapes(), ours.head_size) != (theirs.tensor_shapes(), theirs.head_size):
+        listed = ", ".join(f"{field} is {old}, not {new}" for field, (old, new) in differences(ours, theirs).items())
+        raise UserError(f"{checkpoint.path} holds a model of another shape: {listed}.")
+    return _described(checkpoint, architecture=architecture)
+
+
+def _described(checkpoint: Checkpoint, **changes: object) -> Checkpoint:
+    # The digest is fixed first: lineage should name the checkpoint on the disk.
+    description = msgspec.structs.replace(checkpoint.description, **changes)
+    return replace(checkpoint, description=description, stored_digest=checkpoint.digest())
+
+
+def with_vocabulary(checkpoint: Checkpoint, size: int) -> Checkpoint:
+    """Cut or grow the embedding and the head. A new token's row is the mean of the others, its Adam moments zero.
+
+    With the mean, a new token's logit is the mean logit, so the model predicts nearly what it did before.
+    """
+    if size == checkpoint.architecture.vocab_size:
+        return checkpoint
+    if size < 1:
+        raise UserError(f"a vocabulary needs at least one token, not {size}.")
+    shape = (size, checkpoint.architecture.hidden_size)
+    tensors: Tensors = {kind: dict(stored) for kind, stored in checkpoint.tensors.items()}
+    for name in (EMBEDDING, HEAD):
+        mean = cache(partial(_mean_row, checkpoint, name))
+        for kind in [kind for kind in tensors if name in tensors[kind]]:
+            dtype, blocks = tensors[kind][name]
+            # Megatron-LLM's padding rows are used up first, as it would use them.
+            stored_rows = max(block.box[0][1] for block in blocks)
+            boxes = block_boxes(shape, ((stored_rows, size), (0, shape[1]))) if size > stored_rows else []
+            row = partial(torch.zeros, shape[1]) if kind in ("exp_avg", "exp_avg_sq") else mean
+            tensors[kind][name] = StoredTensor(
+                dtype, blocks + [Block(box, partial(_repeat, row, box)) for box in boxes]
+            )
+    architecture = msgspec.structs.replace(checkpoint.architecture, vocab_size=size)
+    return replace(_described(checkpoint, architecture=architecture), tensors=tensors)
+
+
+def _mean_row(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    """Rounded as the weights are, so that they and their master copy agree."""
+    shape = checkpoint.architecture.tensor_shapes()[name]
+    total = torch.stack([checkpoint.read(name, box).sum(0, dtype=torch.float64) for box in block_boxes(shape)]).sum(0)
+    return (total / shape[0]).to(checkpoint.tensors["weights"][name].dtype)
+
+
+def _repeat(row: Callable[[], torch.Tensor], box: Box) -> torch.Tensor:
+    return row().repeat(box_shape(box)[0], 1)
+
+
+def own_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    return load_tokenizer(checkpoint.tokenizer_folder) if checkpoint.tokenizer_folder else None
+
+
+def with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
+    """Let this tokenizer travel with the model, and grow the vocabulary for it. It may only add to the model's own."""
+    own = own_tokenizer(checkpoint)
+    shared = min(tokenizer.vocab_size, own.vocab_size) if own else 0
+    if own and own.identity_of_first(shared) != tokenizer.identity_of_first(shared):
+        raise UserError(
+            f"the tokenizer gives ids other meanings than the one that came with {checkpoint.path}. "
+            f"Use {checkpoint.tokenizer_folder}, or that tokenizer with tokens added."
+        )
+    spare = checkpoint.architecture.vocab_size - tokenizer.vocab_size
+    # Megatron-LLM's reader keeps one row that may be padding. Other spare rows are the model's own, as Qwen's are.
+    fits = spare < 0 or (spare == 1 and checkpoint.format == "megatron-llm")
+    grown = with_vocabulary(checkpoint, tokenizer.vocab_size) if fits else checkpoint
+    files = files_with_tokenizer(checkpoint.model_files, tokenizer)
+    return replace(_described(grown, tokenizer=tokenizer.identity), model_files=files)
+
+
+def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
+    """Store the weights in another type. They are taken from the most precise copy, and a run keeps that copy."""
+    precise = checkpoint.tensors["weights"] | checkpoint.tensors.get("master", {})
+    tensors = {kind: stored for kind, stored in checkpoint.tensors.items() if kind != "master"}
+    tensors["weights"] = {name: StoredTensor(dtype, stored.blocks) for name, stored in precise.items()}
+    if checkpoint.description.progress and dtype != torch.float32:
+        tensors["master"] = {name: stored for name, stored in precise.items() if stored.dtype == torch.float32}
+    return replace(checkpoint, tensors=tensors, stored_digest=checkpoint.digest())
+
+
+def only_weights(checkpoint: Checkpoint, *, ema: bool = False, dtype: torch.dtype | None = None) -> Checkpoint:
+    """The model alone: its weights or their moving average, by default in the type of the stored weights."""
+    if ema and not checkpoint.holds("ema"):
+        raise UserError(f"{checkpoint.path} holds no EMA weights. Its run had no `optimizer.ema`.")
+    weights = checkpoint.tensors["weights"]
+    kind: Kind = "ema" if ema else "master" if dtype == torch.float32 else "weights"
+    chosen = weights | checkpoint.tensors.get(kind, {})
+    tensors = {name: StoredTensor(dtype or weights[name].dtype, stored.blocks) for name, stored in chosen.items()}
+    return replace(checkpoint, tensors={"weights": tensors}, stored_digest=checkpoint.digest())
+
+
+def averaged(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """The first checkpoint with the mean of all their weights, summed in float64."""
+    first = checkpoints[0]
+    for other in checkpoints[1:]:
+        if found := differences(first.architecture, other.architecture):
+            raise UserError(f"{first.path} and {other.path} cannot be averaged: they differ in {', '.join(found)}.")
+        if len({first.description.tokenizer, other.description.tokenizer} - {None}) > 1:
+            raise UserError(f"{first.path} and {other.path} cannot be averaged: their tokenizers differ.")
+    weights = {}
+    for name, shape in first.architecture.tensor_shapes().items():
+        blocks = [Block(box, partial(_mean, checkpoints, name, box)) for box in block_boxes(shape)]
+        weights[name] = StoredTensor(first.tensors["weights"][name].dtype, blocks)
+    return replace(first, tensors={"weights": weights})
+
+
+def _mean(checkpoints: Sequence[Checkpoint], name: str, box: Box) -> torch.Tensor:
+    total = torch.zeros(box_shape(box), dtype=torch.float64)
+    for checkpoint in checkpoints:
+        total += checkpoint.read(name, box)
+    return total / len(checkpoints)
