@@ -41,7 +41,8 @@ class Loader:
     """Reads one part of the split of some sources. All are opened and checked at once, before any work is spent.
 
     `planned` and `blended` matter only to Megatron's order: the samples that the whole run asks of this part, and
-    whether --data_path had weights. Give `warn` a function that does nothing on all ranks but one.
+    whether --data_path had weights. `planned` can be set until the first batch, since it may depend on the sizes.
+    Give `warn` a function that does nothing on all ranks but one.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Loader:
         warn: Callable[[str], None] = errors.warn,
     ) -> None:
         self._data, self._vocab_size, self._warn = data, vocab_size, warn
-        self._planned, self._blended, self._megatron = planned, blended, data.order == "megatron"
+        self.planned, self._blended, self._megatron = planned, blended, data.order == "megatron"
         self._filtered = data.repetition_filter and part == "train"
         cache = Cache(data.cache)
         self.sets = {name: TokenSet(name, source, data, part, cache) for name, source in sources.items()}
@@ -121,7 +122,7 @@ class Loader:
                 del orders[name]
                 cursors.pop(name, None)
             if name not in orders:
-                planned = blending.megatron_request(self._planned, share) if self._blended else self._planned
+                planned = blending.megatron_request(self.planned, share) if self._blended else self.planned
                 orders[name] = self.sets[name].order(planned)
         entered = replace(position, cursors=cursors, orders=orders, unattributed=0)
         return blending.skip(entered, position.unattributed, megatron=self._megatron)

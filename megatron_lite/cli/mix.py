@@ -1,0 +1,147 @@
+"""`megatron-lite mix`: assemble and check a mix file, and show what a run would draw from each source."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_lite.cli.corpus_options import count_of
+from megatron_lite.data import blending, mixes
+from megatron_lite.data.sources import TokenSet
+from megatron_lite.data.tokenizer import load_tokenizer
+from megatron_lite.errors import UserError, warn
+from megatron_lite.files import write_atomically
+from megatron_lite.progress import Position
+from megatron_lite.recipe.spec import Data, Source
+from megatron_lite.tables import format_table
+
+
+def command(
+    entries: Annotated[
+        list[str], typer.Argument(help="WEIGHT PATH pairs and mix files; or only paths, to weigh them by size.")
+    ],
+    to: Annotated[Path | None, typer.Option(help="The mix file to write.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Sizes count to the power of 1 / this.")] = None,
+    group: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN=SHARE", help="A share for the paths that hold the pattern.")
+    ] = None,
+    tokens: Annotated[str | None, typer.Option(help="The run's length, like 20B; by default all the data.")] = None,
+    seq_length: Annotated[int, typer.Option(min=1, help="Tokens in one sample.")] = 4096,
+    tokenizer: Annotated[str | None, typer.Option(help="Check that the sources were made with it.")] = None,
+) -> None:
+    """Check a mix of token sources, show each one's share and passes, and write a mix file."""
+    written = _read_entries(entries)
+    # A source that is switched off need not exist.
+    data = Data(seq_length=seq_length)
+    sets = {path: TokenSet(path, Source(path=path), data) for path, weight in written.items() if weight != 0}
+    _check_tokenizers(list(sets.values()), tokenizer)
+    weights = _weigh(written, sets, temperature)
+    if group:
+        weights = _share_among_groups(weights, group)
+    shares = blending.normalise(weights)
+    if not shares:
+        raise UserError("every weight is 0, so nothing would be drawn. Give a source a weight above 0.")
+    for path in shares:
+        if not sets[path].tokens:
+            raise UserError(f"{path} has no tokens. Give it weight 0.")
+    total = count_of("--tokens", tokens) if tokens else sum(sets[path].tokens for path in shares)
+    print(_table(list(written), sets, shares, -(-total // seq_length), seq_length, explicit=bool(tokens)))
+    if to:
+        write_atomically(to, mixes.format_mix({path: weights.get(path, 0.0) for path in written}))
+
+
+def _read_entries(entries: Sequence[str]) -> dict[str, float | None]:
+    """Path -> weight, or None where none is written."""
+    written: dict[str, float | None] = {}
+    words = iter(entries)
+    for word in words:
+        found: Mapping[str, float | None]
+        if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?%?", word):
+            if (path := next(words, None)) is None:
+                raise UserError(f"the weight {word} has no path after it. Add one.")
+            found = {mixes.absolute_path(path, Path()): mixes.parse_weight(word, "mix")}
+        elif os.path.isfile(word) and not word.endswith((".bin", ".idx", ".npy")) and not os.path.exists(f"{word}.idx"):
+            found = mixes.read_mix_file(Path(word))
+        else:
+            found = {mixes.absolute_path(word, Path()): None}
+        for path, weight in found.items():
+            if (path := _as_prefix(path)) in written:
+                raise UserError(f"{path} is listed twice. List it once, with its whole weight.")
+            written[path] = weight
+    return written
+
+
+def _as_prefix(path: str) -> str:
+    return re.sub(r"\.(bin|idx)$", "", path)
+
+
+def _check_tokenizers(sets: Sequence[TokenSet], name: str | None) -> None:
+    files = [file for tokens in sets for file in tokens.files]
+    if name:
+        tokenizer = load_tokenizer(name)
+        for file in files:
+            file.check_vocabulary(tokenizer.vocab_size, tokenizer)
+        return
+    makers = {file.description.tokenizer.identity: file.blob.path for file in files if file.description}
+    if len(makers) > 1:
+        raise UserError(f"{' and '.join(makers.values())} were made with different tokenizers. Preprocess them alike.")
+
+
+def _weigh(
+    written: Mapping[str, float | None], sets: Mapping[str, TokenSet], temperature: float | None
+) -> dict[str, float]:
+    given = {path: weight for path, weight in written.items() if weight}
+    bare = [path for path, weight in written.items() if weight is None]
+    if given and bare:
+        raise UserError(f"{bare[0]} has no weight, but other sources have. Give a weight to all of them or to none.")
+    if temperature is not None and (given or not temperature > 0):
+        raise UserError("--temperature must be above 0, and works on sizes. Give it paths without weights.")
+    return given or mixes.by_size(bare, lambda path: sets[path].tokens, temperature or 1.0)
+
+
+def _share_among_groups(weights: Mapping[str, float], groups: Sequence[str]) -> dict[str, float]:
+    shares = {}
+    for text in groups:
+        pattern, _, share = text.rpartition("=")
+        if not pattern:
+            raise UserError(f"--group {text} has no pattern. Write it like --group web=0.7.")
+        shares[pattern] = mixes.parse_weight(share, f"--group {text}")
+    members: dict[str, dict[str, float]] = {pattern: {} for pattern in shares}
+    # The folder that all share could hold any word, so it takes no part in the matching.
+    common = os.path.dirname(os.path.commonprefix(list(weights)))
+    for path, weight in weights.items():
+        matches = [pattern for pattern in shares if fnmatch.fnmatchcase(path.removeprefix(common), f"*{pattern}*")]
+        if len(matches) != 1:
+            raise UserError(f"{path} is in {len(matches)} of the groups ({', '.join(shares)}). Let it be in one.")
+        members[matches[0]][path] = weight
+    return mixes.share_out(shares, members)
+
+
+def _table(
+    paths: Sequence[str],
+    sets: Mapping[str, TokenSet],
+    shares: Mapping[str, float],
+    samples: int,
+    seq_length: int,
+    explicit: bool,
+) -> str:
+    drawn = blending.skip(blending.with_weights(Position(), shares), samples, megatron=False).cursors
+    rows = []
+    for path in paths:
+        taken, size = drawn.get(path, 0) * seq_length, sets[path].tokens if path in sets else 0
+        rows.append(
+            (
+                path,
+                f"{100 * shares.get(path, 0):.4g}%",
+                f"{size:,}" if size else "",
+                f"{taken:,}",
+                f"{taken / (size or 1):.3g}",
+            )
+        )
+        if explicit and path in shares and not taken:
+            warn(f"{path} has so small a weight that {samples:,} samples hold none of it")
+    return format_table(("source", "share", "tokens", "tokens drawn", "passes"), rows)

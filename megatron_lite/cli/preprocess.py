@@ -1,0 +1,43 @@
+"""`megatron-lite preprocess`: text to Megatron's .bin/.idx, or several such pairs to one."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from megatron_lite.cli.corpus_options import Columns, GivenFormat, Inputs, SkipBad, open_corpus
+from megatron_lite.data.preprocess import merge, preprocess
+from megatron_lite.data.tokenizer import load_tokenizer
+from megatron_lite.errors import UserError
+
+
+def command(
+    inputs: Inputs,
+    to: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.meta.json.")],
+    tokenizer: Annotated[str | None, typer.Option(help="A file, a model's folder, or a name on the hub.")] = None,
+    key: Annotated[
+        list[str] | None, typer.Option(help="Where the text is; by default text. Several give PREFIX_KEY each.")
+    ] = None,
+    add_token: Annotated[list[str] | None, typer.Option(help="A special token to add to the vocabulary.")] = None,
+    no_eod: Annotated[bool, typer.Option("--no-eod", help="Do not end each document with the EOD token.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="By default, and at most, one for each core.")] = None,
+    join: Annotated[bool, typer.Option("--merge", help="The inputs are .bin/.idx pairs: join them.")] = False,
+    format: GivenFormat = None,
+    columns: Columns = None,
+    skip_bad: SkipBad = False,
+) -> None:
+    """Tokenize a corpus into Megatron's .bin/.idx files, or merge such files."""
+    if not os.path.basename(to) or "://" in to:
+        raise UserError(f"--to '{to}' is not the start of local file names. Write it like tokens/web.")
+    to = to.removesuffix(".bin").removesuffix(".idx")
+    if join:
+        if tokenizer or key or add_token or no_eod or workers or format or columns or skip_bad:
+            raise UserError("--merge copies tokens as they are. Give it only the inputs and --to.")
+        print(merge(inputs, to))
+        return
+    if not tokenizer:
+        raise UserError("--tokenizer is missing. Give a tokenizer's file, a model's folder, or a name on the hub.")
+    keys = list(dict.fromkeys(key or ["text"]))
+    prefixes = {name: f"{to}_{name}" if len(keys) > 1 else to for name in keys}
+    corpus, encoder = open_corpus(inputs, format, columns, skip_bad), load_tokenizer(tokenizer, add_token or ())
+    print(preprocess(corpus, prefixes, encoder, append_eod=not no_eod, workers=workers))

@@ -1,0 +1,118 @@
+"""Tokenize a corpus into Megatron's .bin/.idx pairs, and join such pairs."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from megatron_lite.data.cache import Cache
+from megatron_lite.data.corpus import Corpus
+from megatron_lite.data.fields import text_at
+from megatron_lite.data.indexed import PairWriter, TokenizerNote, dtype_for, write_pair
+from megatron_lite.data.meter import meter
+from megatron_lite.data.token_files import TokenFile, open_token_files
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.data.workers import available_cores, ordered_map
+from megatron_lite.errors import UserError
+
+# Large enough to hide the cost of handing work over, small enough to stay in the processor's cache.
+_CHARACTERS_PER_CHUNK = 2**18
+_CHARACTERS_PER_RECORD = 16  # So that a run of empty texts fills a chunk too.
+_TOKENS_TO_COPY_AT_ONCE = 2**22
+
+Rows = list[list[str]]  # Record -> key -> text.
+
+
+def preprocess(
+    corpus: Corpus, prefixes: Mapping[str, str], tokenizer: Tokenizer, *, append_eod: bool, workers: int | None
+) -> str:
+    """Write one pair for each key -> prefix, and say what was written. More workers than cores would only wait."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers are the parallelism.
+    eod = tokenizer.eod if append_eod else None
+    note = TokenizerNote(identity=tokenizer.identity, vocab_size=tokenizer.vocab_size, eod=eod)
+    workers = min(workers or available_cores(), available_cores())
+    with ExitStack() as stack:
+        dtype = dtype_for(tokenizer.vocab_size)
+        writers = {prefix: stack.enter_context(write_pair(prefix, dtype, note)) for prefix in prefixes.values()}
+        tick = stack.enter_context(meter(corpus))
+        for encoded in ordered_map(
+            functools.partial(_encode, tokenizer, eod), _chunks(corpus, list(prefixes)), workers
+        ):
+            for writer, (tokens, lengths) in zip(writers.values(), encoded, strict=True):
+                writer.add_tokens(tokens)
+                writer.add_sequences(lengths)
+            tick()
+        for key, prefix in prefixes.items():
+            if not writers[prefix].documents:
+                raise UserError(f"no record in {corpus.paths[0]} has text under '{key}', so nothing was written.")
+    usable = corpus.read - corpus.malformed
+    return "\n".join(
+        f"{_summary(prefix, writer)}; left out {usable - writer.documents:,} empty and {corpus.malformed:,} malformed"
+        for prefix, writer in writers.items()
+    )
+
+
+def _chunks(corpus: Corpus, keys: Sequence[str]) -> Iterator[Rows]:
+    rows: Rows = []
+    size = 0
+    for row in corpus.map(lambda record: [text_at(record, key) for key in keys]):
+        rows.append(row)
+        size += sum(map(len, row), _CHARACTERS_PER_RECORD)
+        if size >= _CHARACTERS_PER_CHUNK:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
+
+
+def _encode(tokenizer: Tokenizer, eod: int | None, rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each key, the tokens and the documents' lengths. A text that gives no token is no document."""
+    encoded = []
+    for texts in zip(*rows, strict=True):
+        documents = list(filter(None, tokenizer.encode_batch(texts)))
+        lengths = np.fromiter(map(len, documents), np.int32, len(documents))
+        tokens = np.fromiter(itertools.chain.from_iterable(documents), dtype_for(tokenizer.vocab_size), lengths.sum())
+        encoded.append((tokens, lengths) if eod is None else (np.insert(tokens, lengths.cumsum(), eod), lengths + 1))
+    return encoded
+
+
+def merge(inputs: Sequence[str], prefix: str) -> str:
+    """Join pairs in the order given, those of a folder by name, and say what was written."""
+    files = open_token_files(inputs, None, Cache())
+    note = _common_tokenizer(files, prefix)
+    with write_pair(prefix, files[0].dtype, note) as writer:
+        for file in files:
+            assert file.index is not None
+            for first in range(0, file.tokens, _TOKENS_TO_COPY_AT_ONCE):
+                count = min(_TOKENS_TO_COPY_AT_ONCE, file.tokens - first)
+                writer.add_tokens(file.blob.array(first * file.dtype.itemsize, file.dtype.str, count))
+            writer.add_sequences(np.array(file.index.lengths()), np.array(file.index.document_bounds()))
+    return _summary(prefix, writer)
+
+
+def _common_tokenizer(files: Sequence[TokenFile], prefix: str) -> TokenizerNote | None:
+    """Refuse what cannot be joined. The result names a tokenizer only if every part does."""
+    for file in files:
+        path = file.blob.path
+        if file.index is None:
+            raise UserError(f"{path} has no .idx file, so it cannot be merged. List it as a source's path instead.")
+        if os.path.realpath(path) == os.path.realpath(f"{prefix}.bin"):
+            raise UserError(f"{path} is both an input and the output. Write to another folder.")
+        if file.dtype != files[0].dtype:
+            raise UserError(
+                f"{path} holds {file.dtype.name} and {files[0].blob.path} {files[0].dtype.name}. "
+                "Preprocess both with one tokenizer."
+            )
+    notes = {file.description.tokenizer: file.blob.path for file in files if file.description}
+    if len(notes) > 1:
+        raise UserError(
+            f"{' and '.join(notes.values())} were made with different tokenizers or EOD settings. Preprocess them alike."
+        )
+    return next(iter(notes)) if all(file.description for file in files) else None
+
+
+def _summary(prefix: str, writer: PairWriter) -> str:
+    return f"{prefix}: {writer.documents:,} documents, {writer.tokens:,} tokens ({writer.dtype.name})"

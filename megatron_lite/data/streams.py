@@ -1,0 +1,95 @@
+"""A corpus file as a stream of bytes or lines, whatever its address, compression and encoding."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, TextIO
+
+import zstandard
+
+from megatron_lite.data.storage import file_system, is_remote
+from megatron_lite.errors import UserError
+from megatron_lite.files import detect_encoding
+
+RECORD_LIMIT = 64 * 2**20  # Characters.
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, UnicodeError, OSError)
+
+_BUFFER_BYTES = 2**16
+
+
+class _Zstandard(io.RawIOBase):
+    """The library's own reader takes a truncated file for a complete one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._ready, self._frame = file, memoryview(b""), self._new_frame()
+        self._pending = b""
+
+    @staticmethod
+    def _new_frame() -> Any:
+        return zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            # Small bites, since each may grow by tens of thousands of times.
+            if not (compressed := self._pending or self._file.read(2**12)):
+                if self._frame.eof:
+                    return 0
+                raise EOFError("the compressed data ends too early")
+            if self._frame.eof:
+                self._frame = self._new_frame()
+            self._ready = memoryview(self._frame.decompress(compressed))
+            self._pending = self._frame.unused_data
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _Zstandard,
+}
+
+
+def open_bytes(path: str) -> io.BufferedReader:
+    if not is_remote(path):
+        return open(path, "rb", buffering=_BUFFER_BYTES)
+    system, key = file_system(path)
+    return io.BufferedReader(system.open(key, "rb"), _BUFFER_BYTES)
+
+
+def decompressed(file: io.BufferedReader) -> io.BufferedReader:
+    """The content decides, not the file's name."""
+    for signature, decompressor in _DECOMPRESSORS.items():
+        if re.match(signature, file.peek(16)):
+            return io.BufferedReader(decompressor(file), _BUFFER_BYTES)
+    return file
+
+
+def as_text(file: io.BufferedReader) -> TextIO:
+    """Bytes that are not UTF-8 become lone surrogates, so that the record that holds them can be named."""
+    return io.TextIOWrapper(file, detect_encoding(file.peek(4)), errors="surrogateescape")
+
+
+def too_large(path: str, line: int) -> UserError:
+    return UserError(
+        f"{path}:{line}: a record is longer than the limit of {RECORD_LIMIT // 2**20} Mi characters. "
+        "Cut it into documents, or check the file's format."
+    )
+
+
+def lines_of(text: TextIO, path: str) -> Iterator[str]:
+    number = 0
+    while line := text.readline(RECORD_LIMIT + 1):
+        number += 1
+        if len(line) > RECORD_LIMIT:
+            raise too_large(path, number)
+        yield line
