@@ -4,11 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from msgspec import Struct
 
 _EXCERPT_WIDTH = 110
 _CHOICES_SHOWN = 12
+_CANDIDATES = 2000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -48,7 +50,7 @@ class Span(Struct, frozen=True, gc=False):
     def excerpt(self) -> str:
         """The span's first line, cut to a terminal's width, with carets beneath."""
         text = self.source.text
-        first = max(self.start - self.column + 1, self.start - _EXCERPT_WIDTH // 2)
+        first = max(self.start - self.column + 1, self.start - _EXCERPT_WIDTH * 3 // 4)
         shown = text[first : first + _EXCERPT_WIDTH].partition("\n")[0].replace("\t", " ")
         before = printable(shown[: self.start - first])
         marked = printable(shown[self.start - first : self.end - first])
@@ -105,17 +107,17 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a slip for."""
     import difflib
 
-    by_lowercase = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
+    by_lowercase = {candidate.lower(): candidate for candidate in islice(known, _CANDIDATES)}
+    matches = difflib.get_close_matches(name.lower()[:300], by_lowercase, n=1)
     return by_lowercase[matches[0]] if matches else None
 
 
-def suggest(name: str, known: Iterable[str]) -> str | None:
+def suggest(name: str, known: Iterable[str], listing: bool = True) -> str | None:
     """A hint that offers the closest known name, or else lists them."""
     names = list(known)
     if match := closest(name, names):
         return f"Did you mean '{match}'?"
-    return f"Choose from: {abridged(names)}." if names else None
+    return f"Choose from: {abridged(names)}." if names and listing else None
 
 
 def abridged(names: Sequence[str]) -> str:

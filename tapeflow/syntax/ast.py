@@ -36,7 +36,24 @@ class BranchPoint(Struct, frozen=True):
     span: Span
 
 
-Value = Word | Reference | BranchPoint
+class Sequence(Struct, frozen=True):
+    """`first..last` or `first..last..step`"""
+
+    first: str
+    last: str
+    step: str | None
+    span: Span
+
+
+class SequencePoint(Struct, frozen=True):
+    """A branch point whose branches are a sequence."""
+
+    name: Word
+    sequence: Sequence
+    span: Span
+
+
+Value = Word | Reference | BranchPoint | SequencePoint
 Kind = Literal["input", "output", "parameter", "dot parameter", "package", "global"]
 
 
@@ -112,7 +129,7 @@ class Term(Struct, frozen=True):
     """`(Point: branch...)` in a plan; a branch may be `*` or `baseline`."""
 
     point: Word
-    branches: tuple[Word, ...]
+    branches: tuple[Word | Sequence, ...]
 
 
 class Reach(Struct, frozen=True):

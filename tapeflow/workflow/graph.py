@@ -65,6 +65,7 @@ class Workflow(Struct, frozen=True, eq=False):
     tasks: dict[str, Task]  # dependencies first
     branch_points: dict[str, tuple[str, ...]]  # name -> branches in declaration order, the baseline first
     overridden_points: frozenset[str]  # declared only in globals that a config or a setting replaced
+    outer_points: frozenset[str]  # those whose branch decides which other branch points there are
     plans: tuple[Plan, ...]
     submitters: dict[str, ActionSet]  # the user's own; each hides a built-in of its name
     versioners: dict[str, ActionSet]  # likewise

@@ -25,7 +25,7 @@ def term(point: str, branch: str) -> str:
 def short_name(terms: list[str], delimiter: str) -> str:
     """The name of the realization whose choices, other than baselines, are these."""
     name = delimiter.join(terms) or BASELINE
-    return name if len(name) <= _LONGEST_NAME else _md5(name)
+    return name if len(name.encode()) <= _LONGEST_NAME else _md5(name)
 
 
 def full_name(branches: Mapping[str, str], delimiter: str) -> str:

@@ -12,8 +12,6 @@ from tapeflow.errors import TapeflowError, suggest
 from tapeflow.workflow.graph import Graph, Node, Workflow
 from tapeflow.workflow.names import BASELINE, term
 
-_CANDIDATES_FOR_A_HINT = 2000
-
 
 def select(graph: Graph, patterns: Sequence[str]) -> list[Node]:
     """The nodes that match any pattern, dependencies first; all of them if there is no pattern."""
@@ -43,7 +41,7 @@ def _matches(graph: Graph, pattern: str) -> list[Node]:
         if node.name == wanted or (by_name and fnmatchcase(node.name, wanted)) or _has_terms(workflow, node, terms)
     ]
     if not found:
-        keys = [node.key for node in nodes[:_CANDIDATES_FOR_A_HINT]]
+        keys = [node.key for node in nodes]
         raise TapeflowError(f"no realization in the chosen plans matches '{pattern}'", hint=suggest(pattern, keys))
     return found
 

@@ -4,6 +4,8 @@ Globals and references to parameters are gone by now: each stands replaced by th
 knows the branch points that it may pass on to a realization (`points`) and those that it always does (`certain`).
 """
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from tapeflow.errors import Span
@@ -29,6 +31,12 @@ class Choice(_Value):
     branches: "dict[str, Value]"
 
 
+class Numbers(_Value):
+    """A parameter's sequence: its value is the name of the chosen branch."""
+
+    point: str
+
+
 class Graft(_Value):
     """`source[A:x,B:*]`: A is fixed and B is starred."""
 
@@ -37,7 +45,21 @@ class Graft(_Value):
     starred: tuple[str, ...]
 
 
-Value = Constant | Output | Choice | Graft
+Value = Constant | Output | Choice | Numbers | Graft
+
+
+def walk(*values: Value) -> Iterator[Value]:
+    """These values and all within them, each once. The walk stops at another task's output."""
+    pending, seen = list(values), set()
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen.add(value)
+            yield value
+            if isinstance(value, Choice):
+                pending += reversed(value.branches.values())
+            elif isinstance(value, Graft):
+                pending.append(value.source)
 
 
 def subset_point(point: str) -> str:

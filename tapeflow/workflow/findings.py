@@ -1,0 +1,45 @@
+"""Collecting what is wrong with a workflow, so that one pass reports all of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tapeflow.errors import Problems, Span, TapeflowError
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.errors: list[TapeflowError] = []
+        self.warnings: list[TapeflowError] = []
+        self.remarks: list[TapeflowError] = []  # harmless, so only `check` shows them
+        self._seen: set[tuple[str, Span | None]] = set()
+
+    def error(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        self._add(self.errors, message, span, hint)
+
+    def warn(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        self._add(self.warnings, message, span, hint)
+
+    def remark(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        self._add(self.remarks, message, span, hint)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Note the errors that a block raises, and go on after it."""
+        try:
+            yield
+        except TapeflowError as raised:
+            for error in raised.errors if isinstance(raised, Problems) else [raised]:
+                self.error(error.message, error.span, error.hint)
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            raise Problems(in_reading_order(self.errors))
+
+    def _add(self, found: list[TapeflowError], message: str, span: Span | None, hint: str | None) -> None:
+        if (message, span) not in self._seen:
+            self._seen.add((message, span))
+            found.append(TapeflowError(message, span, hint))
+
+
+def in_reading_order(errors: list[TapeflowError]) -> list[TapeflowError]:
+    return sorted(errors, key=lambda error: (error.span.source.name, error.span.start) if error.span else ("", 0))

@@ -1,0 +1,94 @@
+"""From a workflow file, its configs and the settings of a command line to a checked Workflow."""
+
+import os
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tapeflow.errors import suggest
+from tapeflow.syntax import ast
+from tapeflow.workflow.branches import BranchPoints
+from tapeflow.workflow.check import check_blocks
+from tapeflow.workflow.definitions import SETTING, Definitions
+from tapeflow.workflow.directives import PREFIXES, DirectiveReader
+from tapeflow.workflow.findings import Findings
+from tapeflow.workflow.graph import Package, Workflow
+from tapeflow.workflow.limits import long_chains
+from tapeflow.workflow.resolve import Resolver
+
+
+def load_workflow(
+    path: str, configs: Sequence[str] = (), settings: Sequence[str] = (), output: str | None = None
+) -> Workflow:
+    """A later config beats an earlier one, and a `NAME=VALUE` setting beats them all."""
+    findings = Findings()
+    workflow = examine_workflow(path, configs, settings, output, findings)
+    findings.raise_errors()
+    return replace(workflow, warnings=tuple(findings.warnings))
+
+
+def examine_workflow(
+    path: str, configs: Sequence[str], settings: Sequence[str], output: str | None, findings: Findings
+) -> Workflow:
+    """Only a file that cannot be read or parsed raises. After any other error, the result must not be expanded."""
+    definitions = Definitions(path, configs, settings, findings)
+    points = BranchPoints(definitions, findings)
+    resolver = Resolver(definitions, points, findings)
+    with long_chains():
+        reader = DirectiveReader(definitions, resolver, findings)
+        resolver.directives = reader.directives
+        for name, task in definitions.tasks.items():
+            resolver.task(name, task.name.span)
+        packages = {name: _package(package, resolver, findings) for name, package in definitions.packages.items()}
+    workflow = Workflow(
+        path=os.path.abspath(path),
+        output_root=os.path.abspath(os.path.expanduser(output or reader.output or ".")),
+        configuration=os.path.splitext(os.path.basename(configs[-1]))[0] if configs else "",
+        directives=reader.directives,
+        tasks=resolver.tasks,
+        branch_points=points.branches,
+        overridden_points=points.overridden,
+        outer_points=frozenset(resolver.outer_points),
+        plans=tuple(definitions.plans),
+        submitters=definitions.submitters,
+        versioners=definitions.versioners,
+        packages=packages,
+        summaries=definitions.summaries,
+        warnings=(),
+    )
+    check_blocks(workflow, definitions, findings)
+    _report_unused(definitions, resolver.used_globals, findings)
+    _check_untracked(workflow, definitions, findings)
+    return workflow
+
+
+def _package(package: ast.Package, resolver: Resolver, findings: Findings) -> Package:
+    values = {variable.name.text: resolver.text(variable) or "" for variable in package.header}
+    versioner = values.pop("versioner", "")
+    if not versioner:
+        hint = "Add to its header, for instance: :: .versioner=git .repo=URL .ref=main"
+        findings.error(f"package '{package.name.text}' names no versioner", package.name.span, hint)
+    return Package(package.name.text, package.name.span, package.body.text, versioner, values)
+
+
+def _report_unused(definitions: Definitions, used: set[str], findings: Findings) -> None:
+    redefined = {variable.name.text for variable in definitions.overridden}
+    for name, variable in definitions.globals.items():
+        if name in used or name.startswith(PREFIXES):
+            continue
+        span = variable.name.span
+        if span.source.name != SETTING:
+            findings.remark(f"no task uses the global '{name}'", span, suggest(name, sorted(used), listing=False))
+        elif name in redefined:
+            findings.warn(f"this has no effect: no task uses the global '{name}'", span)
+        else:
+            findings.error(f"the workflow has no global '{name}'", span, suggest(name, sorted(used)))
+
+
+def _check_untracked(workflow: Workflow, definitions: Definitions, findings: Findings) -> None:
+    if not workflow.directives.untracked:
+        return
+    known = {*definitions.globals, *(name for task in workflow.tasks.values() for name in task.spans)}
+    for name in sorted(workflow.directives.untracked - known):
+        span = definitions.globals["tapeflow_untracked"].name.span
+        findings.warn(f"there is no parameter '{name}' to leave untracked", span, suggest(name, sorted(known)))
