@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from tapeflow.errors import printable
 from tapeflow.report.terminal import Part, has_colour, paint
-from tapeflow.report.text import printable
+from tapeflow.report.text import one_line
 
 _NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -34,7 +35,7 @@ def write_csv(headers: Sequence[str], rows: Iterable[Sequence[str]], stream: Tex
 
 
 def _align(column: Sequence[Part], header_rows: int, colour: bool) -> list[str]:
-    texts = [printable(cell if isinstance(cell, str) else cell[0]) for cell in column]
+    texts = [one_line(cell if isinstance(cell, str) else cell[0]) for cell in column]
     widths = [_width(text) for text in texts]
     widest = max(widths)
     numeric = all(text in ("", "-") or _NUMBER.fullmatch(text) for text in texts[header_rows:])
@@ -56,4 +57,4 @@ def _width(text: str) -> int:
 
 def _csv_cell(text: str) -> str:
     is_formula = text.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text.strip(" "))
-    return ("'" if is_formula else "") + printable(text, keep="\n\t")
+    return ("'" if is_formula else "") + printable(text)

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TextIO
 
-from tapeflow.report.text import printable
+from tapeflow.errors import printable
 
 # Text, or (text, style). A style is a state's name or another key of _CODES.
 Part = str | tuple[str, str]
@@ -35,8 +35,8 @@ def has_colour(stream: TextIO) -> bool:
 def paint(part: Part, colour: bool) -> str:
     """The part as safe text; its newlines and tabs stay."""
     if isinstance(part, str):
-        return printable(part, keep="\n\t")
-    text, style = printable(part[0], keep="\n\t"), part[1]
+        return printable(part)
+    text, style = printable(part[0]), part[1]
     return f"\x1b[{_CODES[STATE_STYLES.get(style, style)]}m{text}\x1b[0m" if colour and text else text
 
 
@@ -49,7 +49,7 @@ def say(*parts: Part, stream: TextIO | None = None) -> None:
 
 def say_code(code: str, language: str, indent: str = "") -> None:
     """Print highlighted source. `language` is `tape`, `bash` or `diff`."""
-    code = printable(code.replace("\r\n", "\n"), keep="\n\t").strip("\n")
+    code = printable(code.replace("\r\n", "\n")).strip("\n")
     if has_colour(sys.stdout):
         from pygments import highlight
         from pygments.formatters import TerminalFormatter

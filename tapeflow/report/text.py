@@ -3,17 +3,15 @@
 import os
 import re
 
-# Control characters, the overrides that reorder text, and bytes that were not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from tapeflow.errors import printable
+
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _TAIL_BYTES = 32 * 1024
 
 
-def printable(text: str, keep: str = "") -> str:
-    """Spell out whatever would steer a terminal, such as `\\x1b`, except the characters in `keep`."""
-    if text.isprintable():
-        return text
-    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+def one_line(text: str) -> str:
+    """Printable text in which line breaks and tabs are spelled out too."""
+    return text if text.isprintable() else printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def shorten(text: str, width: int) -> str:
@@ -25,18 +23,19 @@ def shorten(text: str, width: int) -> str:
 
 
 def log_tail(path: str, lines: int = 20) -> list[str]:
-    """The last lines of a log as a terminal would have left them, without colours. Empty if it cannot be read."""
+    """The last lines of a log; none if it cannot be read."""
     try:
         with open(path, "rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
             end = log.read(_TAIL_BYTES).decode(errors="replace").rstrip()
     except OSError:
         return []
-    if not end:
-        return []
-    # A progress bar redraws itself after a carriage return, so only its last state counts.
-    drawn = (line.rstrip().rpartition("\r")[2] for line in end.split("\n")[-lines:])
-    return [printable(_TERMINAL_CODE.sub("", line).expandtabs()) for line in drawn]
+    return [drawn_line(line) for line in end.split("\n")[-lines:]] if end else []
+
+
+def drawn_line(line: str) -> str:
+    """A line of a log as a terminal would have left it, without colours: of a progress bar, only its last state."""
+    return printable(_TERMINAL_CODE.sub("", line.rstrip().rpartition("\r")[2]).expandtabs())
 
 
 def duration(seconds: float) -> str:

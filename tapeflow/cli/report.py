@@ -1,0 +1,48 @@
+"""`tapeflow report`"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tapeflow.cli.options import Request
+from tapeflow.errors import TapeflowError, short_path, warn
+from tapeflow.files import write_atomically
+from tapeflow.report.terminal import say
+from tapeflow.state.store import Store
+
+_WARNINGS_SHOWN = 5
+
+
+def command(
+    request: Request,
+    to: Annotated[
+        str | None,
+        typer.Option("--to", metavar="FILE", help="Where to write it; by default report.html in the output folder."),
+    ] = None,
+) -> None:
+    """Write one HTML page with the graph, curves, summaries, timeline and logs."""
+    # Here rather than at the top, since `tapeflow --help` imports every command.
+    from tapeflow.report.content import gather_report
+    from tapeflow.report.page import render_page
+
+    if to is not None and (
+        os.path.isdir(to or ".") or (os.path.lexists(to) and not to.lower().endswith((".html", ".htm")))
+    ):
+        raise TapeflowError(
+            f"--to would replace '{to}', which is not an HTML file", hint="Give a name such as report.html."
+        )
+    graph, matches = request.select()
+    store = Store(graph)
+    report = gather_report(store, graph.with_ancestors(matches), request.plans)
+    path = os.path.abspath(to or f"{store.root}/report.html")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_atomically(path, render_page(report).encode())
+
+    problems = [problem for summary in report.summaries for problem in summary.problems]
+    problems += [f"{one.key}: {one.problem}" for one in report.realizations if one.problem]
+    for problem in problems[:_WARNINGS_SHOWN]:
+        warn(problem)
+    if len(problems) > _WARNINGS_SHOWN:
+        warn(f"the page has {len(problems) - _WARNINGS_SHOWN:,} more warnings")
+    say(short_path(path))

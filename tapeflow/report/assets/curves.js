@@ -1,0 +1,53 @@
+// Which curves are compared: the choice of metrics, the legend, and a colour per realization.
+
+const COLOURS = 8;
+const MOST_LINES = 200;
+const CHARTS_AT_FIRST = 4;
+
+function curvesView(report) {
+  const names = report.curveNames;
+  byId("curves").hidden = names.length === 0;
+  const [chosen, options] = [new Set(names.slice(0, CHARTS_AT_FIRST)), new Set()];
+  const [remark, charts, legend] = [note(), html("div", { class: "charts" }), html("div", { class: "legend" })];
+  const switchedOn = new Set(report.realizations);
+  let lines = [];
+
+  function drawCharts() {
+    const visible = lines.filter((line) => switchedOn.has(line.realization));
+    const figures = names
+      .filter((name) => chosen.has(name))
+      .map((name) => [name, html("figure", {}, html("figcaption", {}, name))]);
+    replace(charts, figures.map(([, figure]) => figure));
+    const width = charts.firstChild?.clientWidth;
+    for (const [name, figure] of figures) {
+      const series = visible
+        .filter(({ realization }) => realization.curves.has(name))
+        .map((line) => ({ ...line, segments: line.realization.curves.get(name) }));
+      figure.append(chart(series, width, options.has("log")));
+    }
+  }
+
+  replace(
+    byId("curves"),
+    heading("Curves", remark, toggle(options, "log", drawCharts, "Log scale")),
+    html("div", { class: "chips" }, names.map((name) => toggle(chosen, name, drawCharts))),
+    charts,
+    legend,
+  );
+
+  return (shown) => {
+    const measured = shown.filter((realization) => realization.curves.size > 0);
+    lines = measured.slice(0, MOST_LINES).map((realization, i) => {
+      return { realization, colour: `series-${i < COLOURS ? i : "rest"}` };
+    });
+    const cut = measured.length > MOST_LINES ? `, the first ${MOST_LINES} drawn` : "";
+    remark.textContent = `By step, for ${plural(measured.length, "realization")}${cut}`;
+    const entry = ({ realization, colour }) =>
+      toggle(switchedOn, realization, drawCharts, [swatch(colour), realization.key], null);
+    const rest = lines.length > COLOURS && note(`and ${lines.length - COLOURS} in grey; filter to tell them apart`);
+    replace(legend, lines.slice(0, COLOURS).map(entry), rest);
+    drawCharts();
+  };
+}
+
+const swatch = (colour) => html("span", { class: `swatch ${colour}` });

@@ -1,0 +1,66 @@
+// Building blocks of the page. Text enters the document only as text nodes, never as markup.
+
+const STATES = ["done", "stale", "failed", "running", "queued", "pending"];
+
+const byId = (id) => document.getElementById(id);
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** Attributes that are functions become listeners. Children may be nested arrays; false and null are left out. */
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
+    else if (value != null) element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child != null && child !== false) element.append(child);
+  return element;
+}
+
+function replace(element, ...children) {
+  element.replaceChildren();
+  return fill(element, {}, children);
+}
+
+const note = (...text) => html("span", { class: "note" }, text);
+const heading = (title, remark, ...controls) =>
+  html("div", { class: "heading" }, html("h2", {}, title), note(remark), controls);
+const badge = (state) => html("span", { class: `badge ${state}` }, state);
+const address = (realization) => `#${encodeURI(realization.key)}`;
+const link = (realization, text = realization.key) => html("a", { href: address(realization) }, text);
+
+/** A button that puts `value` into a set or takes it out, and shows which. */
+function toggle(set, value, changed, label = value, className = "chip") {
+  const button = html("button", { type: "button", class: className, "aria-pressed": set.has(value) }, label);
+  button.addEventListener("click", () => {
+    if (!set.delete(value)) set.add(value);
+    button.setAttribute("aria-pressed", set.has(value));
+    changed();
+  });
+  return button;
+}
+
+/** [state, count] for each state that occurs. */
+function countStates(realizations) {
+  const groups = Map.groupBy(realizations, (realization) => realization.state);
+  return STATES.filter((state) => groups.has(state)).map((state) => [state, groups.get(state).length]);
+}
+
+function stateBar(realizations) {
+  const part = ([state, n]) => html("span", { class: state, style: `flex: ${n}`, title: `${count(n)} ${state}` });
+  return html("div", { class: "bar" }, countStates(realizations).map(part));
+}
+
+function showTooltip(event, ...content) {
+  const tooltip = replace(byId("tooltip"), content);
+  tooltip.hidden = false;
+  tooltip.style.left = 0; // so that it is measured at its full width
+  const { offsetWidth: width, offsetHeight: height } = tooltip;
+  const left = event.clientX + width + 32 < innerWidth ? event.clientX + 14 : event.clientX - width - 14;
+  tooltip.style.left = `${Math.max(0, left)}px`;
+  tooltip.style.top = `${Math.min(event.clientY + 14, innerHeight - height - 4)}px`;
+}
+
+function hideTooltip() {
+  byId("tooltip").hidden = true;
+}
