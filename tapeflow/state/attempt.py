@@ -5,7 +5,7 @@ outside the realization's folder, which may go to the attic. The first line is t
 
     job ID               Slurm has accepted the job
     started TIME         the body begins; once more after each requeue, which cancels the three lines below
-    stop VERDICT         the body was told to stop, so it has not finished, whatever it exits with
+    stop TIME VERDICT    the body was told to stop, so it has not finished, whatever it exits with
     missing PATH         the body exited with 0, but this output does not exist
     exit STATUS TIME     the body has ended
     memory BYTES         the most memory that the body was seen to use
@@ -23,7 +23,7 @@ from contextlib import suppress
 import msgspec
 
 from tapeflow.errors import TapeflowError
-from tapeflow.files import list_names
+from tapeflow.files import list_names, read_bytes
 from tapeflow.state.process import Process
 
 VERSION = 1
@@ -65,7 +65,8 @@ class Attempt(msgspec.Struct, gc=False):
     started: float = 0.0  # the first start; 0 if the body never began
     ended: float = 0.0
     requeues: int = 0
-    stop: str = ""
+    stop: str = ""  # why it was told to stop
+    stopped: float = 0.0  # and when
     missing: str = ""
     status: int | None = None
     peak_memory: int = 0  # 0 when unknown
@@ -134,6 +135,8 @@ def describe(attempt: Attempt, verdict: str) -> str:
     """The verdict with its particulars, such as `exit status 3`."""
     if verdict == LOST:
         return "lost: it was killed, or its machine went down"
+    if verdict == REJECTED:
+        return f"{verdict}: {' '.join(os.fsdecode(read_bytes(attempt.slurm_log) or b'').split())}"
     if verdict != FAILED or attempt.status is None:
         return verdict
     if attempt.missing:
@@ -169,14 +172,16 @@ def _apply(attempt: Attempt, word: str, rest: str) -> None:
     match word:
         case "job":
             attempt.job = rest
+        case "started" if not attempt.started:
+            attempt.started = _time(rest)
         case "started":
-            attempt.requeues += bool(attempt.started)
-            attempt.started = attempt.started or _time(rest)
+            attempt.requeues += 1
             attempt.stop, attempt.missing, attempt.status, attempt.ended = "", "", None, 0.0
         case "stop":
             # The first reason is the true one. A stop that comes after the end has stopped nothing.
-            if attempt.status is None:
-                attempt.stop = attempt.stop or rest
+            when, verdict = rest.split(" ", 1)
+            if attempt.status is None and not attempt.stop:
+                attempt.stopped, attempt.stop = _time(when), verdict
         case "missing":
             attempt.missing = rest
         case "exit":

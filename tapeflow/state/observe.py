@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from tapeflow.files import read_bytes
 from tapeflow.state import attempt as journal
 from tapeflow.state import squeue
 from tapeflow.state.attempt import Attempt, read_attempt
-from tapeflow.state.process import is_dead, is_within_reach
+from tapeflow.state.process import is_dead, is_within_reach, processes_of
 
 Phase = Literal["queued", "running", "ended"]
 
@@ -17,6 +18,7 @@ class Sighting(NamedTuple):
     phase: Phase
     verdict: str = ""  # once it has ended: `done`, or why not
     remark: str = ""  # until then: what it waits for, or where it is
+    within_reach: bool = True  # whether this host can tell when it ends, and stop it
 
     @property
     def reason(self) -> str:
@@ -52,11 +54,15 @@ def _observe_launcher(attempt: Attempt) -> Sighting:
         return Sighting(attempt, "ended", attempt.verdict or journal.DONE)
     if claim.cluster:
         if not attempt.job and not dead and attempt.status is None:
-            return Sighting(attempt, "queued", remark=_SUBMITTING)
-        return Sighting(attempt, "running" if attempt.started else "queued", remark="Slurm does not answer")
+            return Sighting(attempt, "queued", "", _SUBMITTING, is_within_reach(claim.launcher))
+        return _out_of_reach(attempt, "Slurm does not answer")
+    if attempt.stop and is_within_reach(claim.launcher) and processes_of(claim.token):
+        return Sighting(attempt, "running", remark=f"stopping ({attempt.stop})")
     if dead or attempt.status is not None:
         return Sighting(attempt, "ended", _own_verdict(attempt))
-    return Sighting(attempt, "running", remark="" if is_within_reach(claim.launcher) else f"on {claim.launcher.host}")
+    if is_within_reach(claim.launcher):
+        return Sighting(attempt, "running")
+    return Sighting(attempt, "running", "", f"on {claim.launcher.host}", within_reach=False)
 
 
 def _observe_jobs(unsure: list[Sighting]) -> list[Sighting]:
@@ -83,12 +89,18 @@ def _judge_job(attempt: Attempt, job: squeue.Job | None, accounted: str) -> Sigh
         # Absence proves nothing: a site may hide other users' jobs, and two clusters may share a disk.
         if attempt.status is not None and not attempt.stop:
             return Sighting(attempt, "ended", _own_verdict(attempt))
-        return Sighting(attempt, "running" if attempt.started else "queued", remark=f"on the cluster {claim.cluster}")
+        return _out_of_reach(attempt, f"on the cluster {claim.cluster}")
+    if not job and not attempt.job and read_bytes(attempt.slurm_log):
+        return Sighting(attempt, "ended", journal.REJECTED)
     said = job.verdict if job else accounted
     logged = squeue.logged_verdict(attempt)
     if logged == journal.OUT_OF_MEMORY:  # some sites' Slurm reports it as a plain failure
         return Sighting(attempt, "ended", logged)
     return Sighting(attempt, "ended", said if said not in ("", journal.FAILED) else logged or _own_verdict(attempt))
+
+
+def _out_of_reach(job: Attempt, remark: str) -> Sighting:
+    return Sighting(job, "running" if job.started else "queued", "", remark, within_reach=False)
 
 
 def _own_verdict(attempt: Attempt) -> str:

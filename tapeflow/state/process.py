@@ -57,6 +57,19 @@ def processes_of(token: str) -> "list[psutil.Process]":
     return list(found.values())
 
 
+def resident_memory(process: Process) -> int:
+    """The bytes that a process of this host and its descendants hold now, added up."""
+    import psutil
+
+    total = 0
+    with suppress(psutil.Error):
+        top = psutil.Process(process.pid)
+        for member in (top, *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+    return total
+
+
 def ask_to_stop(token: str) -> None:
     """Signal every process of the attempt, so that each may save its work."""
     import psutil

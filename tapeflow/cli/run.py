@@ -1,0 +1,110 @@
+"""`tapeflow run`"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tapeflow.backends.demand import parse_memory
+from tapeflow.cli.confirm import confirm
+from tapeflow.cli.options import Request, Yes
+from tapeflow.engine.resources import DEFAULT_MAX_QUEUED, Limits
+from tapeflow.engine.work import Options, Work, plan_work
+from tapeflow.errors import TapeflowError, printable
+from tapeflow.report.tables import print_table
+from tapeflow.report.terminal import say
+from tapeflow.report.text import duration, one_line, plural, shorten
+from tapeflow.state.staleness import Assessment
+from tapeflow.workflow.graph import Node
+
+_REPLACED_SHOWN = 40
+_REASON_WIDTH = 120
+
+
+def _number(*names: str, help: str) -> object:
+    return typer.Option(*names, metavar="N", min=1, help=help)
+
+
+def command(
+    request: Request,
+    jobs: Annotated[
+        int | None,
+        _number(
+            "--jobs", "-j", help="Tasks at once. By default, one that declares no resources and all others that fit."
+        ),
+    ] = None,
+    yes: Yes = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would run and why; change nothing.")] = False,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Start nothing more after a failure.")] = False,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="N|LIST", help="GPUs to use; by default all that are visible.")
+    ] = None,
+    cpus: Annotated[int | None, _number(help="CPUs to share among the tasks; by default the machine's.")] = None,
+    mem: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Memory to share, such as 200G; by default all.")
+    ] = None,
+    submitter: Annotated[str | None, typer.Option(metavar="NAME", help="One for every task, such as slurm.")] = None,
+    max_queued: Annotated[int | None, _number(help=f"Slurm jobs at once; by default {DEFAULT_MAX_QUEUED}.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Queue all the work in Slurm, and exit.")] = False,
+) -> int:
+    """Run what is missing, failed or stale."""
+    options = Options(Limits(jobs, gpus, cpus, _memory(mem), max_queued), submitter, fail_fast, detach)
+    work = plan_work(*request.select(), options, settle=not dry_run)
+    for warning in work.warnings:
+        print(warning.render("warning"), file=sys.stderr)
+    if dry_run:
+        _show_plan(work)
+        return 0
+    if replaced := work.replaced:
+        _show_replaced(work, replaced)
+        confirm(f"Move {plural(len(replaced), 'finished result')} to the attic, and run again?", yes)
+
+    from tapeflow.engine.run import execute
+    from tapeflow.report.display import open_display
+
+    with open_display() as emit:
+        return execute(work, emit, None if yes else set(replaced))
+
+
+def _memory(text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_memory(text)
+    except ValueError as expected:
+        raise TapeflowError(f"--mem is '{text}', but must be {expected}") from None
+
+
+def _show_plan(work: Work) -> None:
+    """A line for each realization: plain text, since there may be 100,000."""
+    found = [(node, work.assessments[node.key]) for node in work.nodes]
+    lines = [f"{one.state:<8}{node.key}{_details(one)}\n" for node, one in found if one.state != "done"]
+    sys.stdout.write(printable("".join(lines)))
+    done = work.done + len(found) - len(lines)
+    say((f"Would run {plural(len(lines), 'realization')}" if lines else "Nothing to do", "bold"), f"; {done:,} done.")
+
+
+def _details(found: Assessment) -> str:
+    if not found.reasons:
+        return ""
+    took = _took(found)
+    return f"  ({_reasons(found)}{'; resumes' * (found.state == 'failed' and bool(found.lineage))}{took and '; took '}{took})"
+
+
+def _show_replaced(work: Work, replaced: list[Node]) -> None:
+    found = [(node, work.assessments[node.key]) for node in replaced]
+    found.sort(key=lambda pair: pair[1].only_awaits_upstream)
+    rows = [(node.key, _took(one) or "-", _reasons(one)) for node, one in found[:_REPLACED_SHOWN]]
+    print_table(("Result to replace", "Took", "Why"), rows)
+    if hidden := found[_REPLACED_SHOWN:]:
+        say((f"... and {len(hidden):,} more, which --dry-run lists.", "dim"))
+    if len(found) > 1 and (seconds := sum(one.record.seconds or 0 for _, one in found if one.record)):
+        say(f"Together they took {duration(seconds)}.")
+    say(("If an edit was harmless, `tapeflow accept` keeps the results.", "dim"))
+
+
+def _reasons(found: Assessment) -> str:
+    return shorten(one_line("; ".join(reason.text for reason in found.reasons)), _REASON_WIDTH)
+
+
+def _took(found: Assessment) -> str:
+    seconds = found.record.seconds if found.record else None
+    return "" if seconds is None else duration(seconds)

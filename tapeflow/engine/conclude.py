@@ -1,0 +1,49 @@
+"""Drawing the conclusion from an attempt that has ended, whichever engine started it."""
+
+import os
+import time
+
+from tapeflow.errors import RunError
+from tapeflow.state import attempt as journal
+from tapeflow.state.assess import MissingOutputs
+from tapeflow.state.attempt import Attempt, close
+from tapeflow.state.claim import close_failure
+from tapeflow.state.observe import Sighting
+from tapeflow.state.paths import STDERR_FILE, STDOUT_FILE
+from tapeflow.state.store import Store
+from tapeflow.workflow.graph import Node
+
+# How long a shared disk may take to show here what a job has written on another node.
+_DISK_LAG = 60
+
+
+def conclude(store: Store, node: Node, ended: Sighting) -> Sighting | None:
+    """Record a success, and close the journal. Gives the final word, or None if it is too early for one."""
+    attempt = ended.attempt
+    if ended.verdict != journal.DONE:
+        close_failure(ended)
+    elif not attempt.verdict:
+        try:
+            store.finish(node, attempt)
+        except RunError as error:
+            if isinstance(error, MissingOutputs) and attempt.claim.cluster and time.time() < attempt.ended + _DISK_LAG:
+                return None
+            close(attempt, journal.FAILED)
+            return Sighting(attempt, "ended", journal.FAILED)
+        close(attempt, journal.DONE)
+    return ended
+
+
+def explain_failure(ended: Sighting, folder: str) -> str:
+    """The reason, with the likeliest cause that a body's own message may not name."""
+    try:
+        full = os.statvfs(folder).f_bavail == 0
+    except OSError:
+        full = False
+    return ended.reason + (", and the disk is full" if full else "")
+
+
+def logs_of(attempt: Attempt, folder: str) -> tuple[str, ...]:
+    if not attempt.started:
+        return ()
+    return f"{folder}/{STDERR_FILE}", f"{folder}/{STDOUT_FILE}", *[attempt.slurm_log] * bool(attempt.claim.cluster)

@@ -1,0 +1,75 @@
+"""What a run has to do, worked out and checked before anything starts."""
+
+from msgspec import Struct
+
+from tapeflow.backends.demand import Demand, read_demands
+from tapeflow.engine.forks import Forks
+from tapeflow.engine.resources import Limits, Machine
+from tapeflow.errors import Problems, TapeflowError
+from tapeflow.state.staleness import Assessment
+from tapeflow.state.store import Store
+from tapeflow.workflow.graph import Graph, Node
+
+
+class Options(Struct, frozen=True):
+    limits: Limits = Limits()
+    submitter: str | None = None  # in place of the tasks' own
+    fail_fast: bool = False
+    detach: bool = False
+
+
+class Work(Struct, frozen=True):
+    options: Options
+    store: Store
+    nodes: list[Node]  # all that is not done, and what lies below it; dependencies first
+    done: int  # how many others were asked for
+    assessments: dict[str, Assessment]
+    demands: dict[Node, Demand]
+    forks: Forks
+    machine: Machine
+    warnings: list[TapeflowError]
+
+    @property
+    def replaced(self) -> list[Node]:
+        """The nodes whose finished results the run may move to the attic."""
+        assessed = ((node, self.assessments[node.key]) for node in self.nodes)
+        return [node for node, found in assessed if found.state == "stale"]
+
+
+def plan_work(graph: Graph, goals: list[Node], options: Options, settle: bool = True) -> Work:
+    """Raises for any mistake that can be known in advance. Without `settle`, it writes nothing."""
+    store = Store(graph)
+    wanted = graph.with_ancestors(goals)
+    assessments = store.assess(wanted, settle)
+    nodes = _undone(wanted, assessments)
+    demands, warnings = read_demands(graph.workflow, nodes, options.submitter)
+    forks = Forks(store)
+    unstarted = [node for node in nodes if assessments[node.key].state not in ("done", "running", "queued")]
+    if missing := store.missing_inputs(unstarted) or forks.missing_stand_ins(unstarted):
+        raise Problems(missing)
+    machine = Machine(options.limits, set(demands.values()), options.detach)
+    for (_, demand), node in {(node.task, demands[node]): node for node in unstarted}.items():
+        warnings += machine.check(node, demand)
+        warnings += _check_detached(node, demand) if options.detach else []
+    warnings += map(TapeflowError, store.warnings(assessments))
+    return Work(options, store, nodes, len(wanted) - len(nodes), assessments, demands, forks, machine, warnings)
+
+
+def _undone(nodes: list[Node], assessments: dict[str, Assessment]) -> list[Node]:
+    """A fork can be done while its parent is not. It is looked at again, in case the parent starts afresh."""
+    undone: dict[Node, None] = {}
+    for node in nodes:
+        if assessments[node.key].state != "done" or (undone and not undone.keys().isdisjoint(node.parents)):
+            undone[node] = None
+    return list(undone)
+
+
+def _check_detached(node: Node, demand: Demand) -> list[TapeflowError]:
+    if not demand.on_slurm:
+        raise TapeflowError(
+            f"--detach hands every task to Slurm, but {node.task.name} has the submitter '{demand.submitter}'",
+            node.spans.get("submitter", node.task.span),
+            "Add --submitter slurm, or run that task first.",
+        )
+    message = f"with --detach no engine stays to retry {node.task.name}"
+    return [TapeflowError(message, node.spans["retries"])] if demand.retries else []
