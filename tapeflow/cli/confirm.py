@@ -1,8 +1,18 @@
-"""Asking before a command changes what cannot be had again for free."""
+"""Showing what a command is about to change, and asking first."""
 
 import sys
+import time
+from collections.abc import Sequence
 
-from tapeflow.errors import TapeflowError
+from tapeflow.errors import TapeflowError, abridged
+from tapeflow.report.tables import print_table
+from tapeflow.report.terminal import Part, say
+from tapeflow.report.text import duration, shorten
+from tapeflow.state.fingerprint import Known
+from tapeflow.workflow.graph import Node
+
+_ROWS_SHOWN = 40
+_REASON_WIDTH = 100
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -15,3 +25,32 @@ def confirm(question: str, yes: bool) -> None:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise TapeflowError("not confirmed, so nothing was changed")
+
+
+def print_results(nodes: Sequence[Node], assessments: Known) -> None:
+    """A line for each: its state, how long it took and what is wrong with it. Of many, the costliest are shown."""
+
+    def seconds(node: Node) -> float:
+        record = assessments[node.key].record
+        return (record and record.seconds) or 0
+
+    def cells(node: Node) -> tuple[Part, ...]:
+        found = assessments[node.key]
+        took = f"took {duration(seconds(node))}" if seconds(node) else ""
+        reasons = shorten("; ".join(reason.text for reason in found.reasons), _REASON_WIDTH)
+        return node.key, (found.state, found.state), took, reasons
+
+    shown = set(sorted(nodes, key=seconds, reverse=True)[:_ROWS_SHOWN])
+    print_table((), [cells(node) for node in nodes if node in shown], indent="  ")
+    if len(nodes) > len(shown):
+        say((f"  ... and {len(nodes) - len(shown):,} more", "dim"))
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def refuse_live(nodes: Sequence[Node], assessments: Known) -> None:
+    if live := [node.key for node in nodes if assessments[node.key].state in ("running", "queued")]:
+        hint = "Wait for the end, or use `tapeflow cancel`."
+        raise TapeflowError(f"nothing was changed, as work is under way: {abridged(live)}", hint=hint)

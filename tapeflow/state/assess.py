@@ -12,7 +12,7 @@ from tapeflow.state import adoption
 from tapeflow.state.attempt import DONE, Attempt, all_attempts, close
 from tapeflow.state.fingerprint import Fingerprints, Known, settled
 from tapeflow.state.identity import alteration, identify, identify_unread
-from tapeflow.state.inputs import InputFiles
+from tapeflow.state.inputs import InputFiles, before_wildcards
 from tapeflow.state.observe import Sighting, observe
 from tapeflow.state.paths import STDOUT_FILE, Paths, is_alias
 from tapeflow.state.record import (
@@ -212,6 +212,5 @@ def _literal_beginnings(node: Node) -> list[str]:
     beginnings = []
     for sources in node.inputs.values():
         if paths := [source.name for source in sources if source.node is None]:
-            common = os.path.commonprefix(paths)
-            beginnings.append(min((common.partition(wildcard)[0] for wildcard in "*?["), key=len))
+            beginnings.append(before_wildcards(os.path.commonpath(paths)))
     return beginnings

@@ -35,6 +35,10 @@ def matches(path: str) -> list[str]:
     return [path] if os.path.exists(path) else sorted(filter(os.path.exists, glob.glob(path)))
 
 
+def before_wildcards(path: str) -> str:
+    return min((path.partition(wildcard)[0] for wildcard in "*?["), key=len)
+
+
 class InputFiles:
     """Identifies inputs, passing over the entries `own_names` of the output folder, which may lie inside one."""
 
@@ -86,7 +90,7 @@ class InputFiles:
         tops = matches(path)
         if not tops:
             return MISSING
-        base = len(os.path.dirname(os.path.commonprefix([path, *tops])))
+        base = len(os.path.dirname(before_wildcards(path)))
         files = [found for top in tops for found in self._walk(top, ())]
         if len(files) <= HASHED_FILES and sum(status.st_size for _, status in files) <= HASHED_BYTES:
             kind, stamps = "content", [self._readable_digest(file, status) for file, status in files]

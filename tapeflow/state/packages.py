@@ -83,7 +83,7 @@ class Packages:
         for name in used_by(nodes):
             if not self.is_built(name):
                 announce(f"Building package {name} at version {self.version(name)}")
-                with hold(self._root, f"{PACKAGES}/{name}", wait=True):
+                with hold(self._root, claim_key(name), wait=True):
                     if not self.is_built(name):
                         self._build(name)
         self.pin()
@@ -92,7 +92,7 @@ class Packages:
         # In its final place, since builds write their own path into what they make.
         package, folder = self._workflow.packages[name], self.folder(name)
         if os.path.lexists(folder):
-            attic.move_in(self._root, f"{PACKAGES}/{name}", folder)
+            attic.move_in(self._root, claim_key(name), folder)
         os.makedirs(folder)
         with open(f"{folder}.log", "w+b") as log:
             self.versioners[name].checkout(self.version(name), folder, log)
@@ -103,6 +103,11 @@ class Packages:
 
     def _pin_path(self, name: str) -> str:
         return f"{self._root}/{PACKAGES}/{name}/.pin-{digest(self.versioners[name].request.encode())}"
+
+
+def claim_key(name: str) -> str:
+    """What stands for a package among the claims and in the attic."""
+    return f"{PACKAGES}/{name}"
 
 
 def used_by(nodes: Iterable[Node]) -> list[str]:

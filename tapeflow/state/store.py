@@ -76,16 +76,25 @@ class Store:
         parents = self._parents(node)
         fingerprint = self.fingerprints.take_at_start(node, parents)
         found, lineage, moved = self.assessor.look(node), token, None
-        if resume and isinstance(found, Start):
-            if not self.fingerprints.differences(node, found.fingerprint, fingerprint, parents):
-                lineage = found.lineage
-        if lineage == token:
+        unfinished = found if resume and isinstance(found, Start) else None
+        if unfinished and not self.fingerprints.differences(node, unfinished.fingerprint, fingerprint, parents):
+            lineage = unfinished.lineage
+        else:
             moved = self.set_aside(node)
         folder = self.folder(node)
         os.makedirs(folder, exist_ok=True)
         write_start(folder, Start(VERSION, node.name, token, lineage, fingerprint))
         self.paths.link_alias(node)
         return Beginning(lineage != token, moved)
+
+    def is_current(self, node: Node, token: str) -> bool:
+        """Whether that attempt has the folder, and was started with what the node would be started with now."""
+        found, parents = self.assessor.look(node), self._parents(node)
+        if not isinstance(found, Record | Start) or found.token != token:
+            return False
+        self._files.forget()
+        present = self.fingerprints.take_at_start(node, parents)
+        return not self.fingerprints.differences(node, found.fingerprint, present, parents)
 
     def finish(self, node: Node, attempt: Attempt) -> Record:
         """Record a successful attempt, or raise MissingOutputs. Any number of engines may do so, with no claim."""

@@ -34,7 +34,9 @@ _BUILT_IN = {
         "local_version": 'git rev-parse HEAD > "$version"; git log -1 --format=%ci > "$date"',
     },
     "svn": {
-        "repo_version": 'svn info --non-interactive --show-item last-changed-revision -r "$rev" -- "$repo" > "$version"',
+        "repo_version": """
+            svn info --non-interactive --show-item last-changed-revision -r "$rev" -- "$repo" > "$version"
+        """,
         "checkout": 'svn checkout --non-interactive --quiet -r "$TAPEFLOW_VERSION" -- "$repo" "$dir"',
         "local_version": """
             svn info --show-item revision > "$version"

@@ -1,0 +1,48 @@
+"""`tapeflow gc`"""
+
+import time
+from typing import Annotated
+
+import typer
+
+from tapeflow.cli.confirm import confirm, moment
+from tapeflow.cli.options import Request, Yes
+from tapeflow.files import disk_usage
+from tapeflow.report.tables import print_table
+from tapeflow.report.terminal import say
+from tapeflow.report.text import plural, size
+from tapeflow.state import attic
+
+_DAY = 24 * 3600
+_ROWS_SHOWN = 40
+
+
+def command(
+    request: Request,
+    days: Annotated[
+        float, typer.Option("--older-than", metavar="DAYS", min=0, help="Spare what went to the attic since.")
+    ] = 0,
+    yes: Yes = False,
+) -> None:
+    """Empty the attic: of the matches, or with no pattern or plan, all of it. Current results are not touched."""
+    if request.patterns or request.plans:
+        graph, nodes = request.select()
+        root, keys = graph.workflow.output_root, [node.key for node in nodes]
+    else:
+        root = request.load().output_root
+        keys = attic.keys(root)
+    latest = time.time() - days * _DAY
+    entries = [entry for key in keys for entry in attic.entries(root, key) if entry.moved <= latest]
+    if not entries:
+        say("Nothing to remove from the attic.")
+        return
+    sizes = {entry: disk_usage(attic.contents(entry)) for entry in entries}
+    largest = sorted(entries, key=sizes.__getitem__, reverse=True)[:_ROWS_SHOWN]
+    print_table((), [(entry.key, moment(entry.moved), size(sizes[entry])) for entry in largest], indent="  ")
+    if len(entries) > len(largest):
+        say((f"  ... and {len(entries) - len(largest):,} smaller", "dim"))
+    what = f"{plural(len(entries), 'folder')} ({size(sum(sizes.values()))})"
+    confirm(f"Delete {what} from the attic for good?", yes)
+    for entry in entries:
+        attic.discard(entry)
+    say(f"Deleted {what}.")

@@ -1,0 +1,33 @@
+"""`tapeflow purge`"""
+
+import os
+
+from tapeflow.cli.confirm import confirm, print_results, refuse_live
+from tapeflow.cli.options import Request, Yes
+from tapeflow.report.terminal import say
+from tapeflow.report.text import plural
+from tapeflow.state import attic
+from tapeflow.state.changes import purge
+from tapeflow.state.store import Store
+
+
+def command(request: Request, yes: Yes = False) -> None:
+    """Delete the matches and their descendants for good, with what the attic holds of them."""
+    graph, matches = request.select()
+    store = Store(graph)
+    affected = graph.with_descendants(matches)
+    assessments = store.assess(affected)
+    earlier = {node: len(attic.entries(store.root, node.key)) for node in affected}
+    nodes = [node for node in affected if earlier[node] or os.path.lexists(store.paths.home(node))]
+    if not nodes:
+        say("Nothing to purge.")
+        return
+    refuse_live(nodes, assessments)
+    print_results(nodes, assessments)
+    what = plural(len(nodes), "realization")
+    if in_attic := sum(earlier.values()):
+        what += f" and {plural(in_attic, 'earlier folder')} in the attic"
+    confirm(f"Delete {what} for good?", yes)
+    for node in reversed(nodes):
+        purge(store, node)
+    say(f"Deleted {what}.")

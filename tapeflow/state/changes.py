@@ -1,0 +1,140 @@
+"""The changes that a user may make to results by hand. Each keeps the engines off its realization meanwhile."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from tapeflow.files import new_token, remove, write_file
+from tapeflow.state import attic
+from tapeflow.state.assess import Found, MissingOutputs
+from tapeflow.state.attempt import DONE, close
+from tapeflow.state.claim import hold
+from tapeflow.state.fingerprint import Known, settled
+from tapeflow.state.paths import EXIT_CODE_FILE, STDERR_FILE, STDOUT_FILE, is_alias
+from tapeflow.state.record import VERSION, Fingerprint, Record, Start, write_record, write_start
+from tapeflow.state.staleness import UNKNOWN, UNRECORDED
+from tapeflow.state.store import Store
+from tapeflow.workflow.graph import Node
+
+ACCEPTED = "accepted by hand"
+MARKED = "marked done by hand"
+
+
+def apply(store: Store, change: Callable[[Store, Node, Known], None], nodes: list[Node]) -> Known:
+    """Make a change to each node, dependencies first, so that each sees what became of its parents."""
+    known, chosen = store.assess(nodes, settle=True), set(nodes)
+    for node in store.graph.with_ancestors(nodes):
+        if known[node.key].record:
+            known[node.key] = store.assessor.judge(node, store.assessor.look(node), known)
+        if node in chosen and known[node.key].state != "done":
+            change(store, node, known)
+            known[node.key] = store.assessor.judge(node, store.assessor.look(node), known)
+    return known
+
+
+def invalidate(store: Store, node: Node) -> None:
+    """Have the node run afresh. A result stays where it is until then, so `accept` can undo this."""
+    with _held(store, node) as found:
+        if isinstance(found, Record):
+            write_record(store.folder(node), replace(found, invalidated=True))
+        else:
+            store.set_aside(node)
+
+
+def accept(store: Store, node: Node, known: Known) -> None:
+    """Let what is in the folder stand for the workflow as it is now: a result is kept, and a failure may resume."""
+    with _held(store, node) as found:
+        folder = store.folder(node)
+        if isinstance(found, Record):
+            write_record(folder, _accepted(store, node, found, known))
+        else:
+            token = new_token()
+            fingerprint = _present_fingerprint(store, node, found, known)
+            start = found if isinstance(found, Start) else Start(VERSION, node.name, token, token, fingerprint)
+            write_start(folder, replace(start, fingerprint=fingerprint))
+
+
+def mark_done(store: Store, node: Node, known: Known) -> None:
+    """Count the outputs in the folder as the node's result, however they came there."""
+    with _held(store, node) as found:
+        folder, token = store.folder(node), new_token()
+        fingerprint = _present_fingerprint(store, node, found, known)
+        outputs = store.assessor.identify_outputs(node, fingerprint, token)
+        os.makedirs(folder, exist_ok=True)
+        for log in STDOUT_FILE, STDERR_FILE:
+            with open(f"{folder}/{log}", "ab"):
+                pass
+        write_file(f"{folder}/{EXIT_CODE_FILE}", "0\n")
+        lineage = found.lineage if isinstance(found, Record | Start) else token
+        record = Record(VERSION, node.name, token, lineage, fingerprint, outputs, finished=time.time(), notes=(MARKED,))
+        write_record(folder, record)
+        store.paths.link_alias(node)
+
+
+def purge(store: Store, node: Node) -> None:
+    """Delete the node's folder, and its earlier ones."""
+    with _held(store, node):
+        # By way of the attic, so that a purge which is cut short leaves no half of a result in place.
+        store.set_aside(node)
+        store.paths.unlink_alias(node, node.branches)
+        if os.path.lexists(home := store.paths.home(node)):  # empty, or holding ducttape's earlier runs
+            attic.move_in(store.root, node.key, home)
+        for entry in attic.entries(store.root, node.key):
+            attic.discard(entry)
+
+
+def missing_outputs(store: Store, node: Node) -> MissingOutputs | None:
+    elsewhere = is_alias(store.paths.home(node))
+    paths = (store.paths.output(node, name) for name in node.task.outputs)
+    missing = [path for path in paths if elsewhere or not os.path.exists(path)]
+    return MissingOutputs(node, missing) if missing else None
+
+
+@contextmanager
+def _held(store: Store, node: Node) -> Iterator[Found]:
+    with hold(store.root, node.key) as previous:
+        if is_alias(store.paths.home(node)) and store.assessor.look(node) is None:
+            remove(store.paths.home(node))  # it leads to another realization's folder
+        if previous and previous.succeeded and not previous.verdict:
+            found = store.assessor.look(node)
+            if isinstance(found, Start) and found.token == previous.claim.token and not missing_outputs(store, node):
+                store.finish(node, previous)
+            close(previous, DONE)
+        yield store.assessor.look(node)
+
+
+def _accepted(store: Store, node: Node, record: Record, known: Known) -> Record:
+    """Outputs keep their identities, and so their consumers, unless they now stand for something else."""
+    fingerprint = _present_fingerprint(store, node, record, known)
+    read = record.fingerprint.inputs, record.fingerprint.packages
+    same_reading = read == (fingerprint.inputs, fingerprint.packages)
+    altered = store.assessor.alterations(node, record)
+    kept = {
+        name: output
+        for name, output in record.outputs.items()
+        if name not in altered and fingerprint.outputs.get(name) == record.fingerprint.outputs[name]
+        if same_reading or not output.identity.startswith("paths:")
+    }
+    outputs = kept
+    if len(kept) < len(fingerprint.outputs):
+        outputs = store.assessor.identify_outputs(node, fingerprint, new_token()) | kept
+    notes = tuple(dict.fromkeys((*record.notes, ACCEPTED)))
+    return replace(
+        record, realization=node.name, fingerprint=fingerprint, outputs=outputs, invalidated=False, notes=notes
+    )
+
+
+def _present_fingerprint(store: Store, node: Node, found: Found, known: Known) -> Fingerprint:
+    """An input that has yet to be made again cannot be vouched for, so it keeps the identity that was read."""
+    fingerprint = store.fingerprints.take(node, known)
+    read = settled(found.fingerprint, node, known).inputs if isinstance(found, Record | Start) else {}
+    inputs = {}
+    for name, sources in fingerprint.inputs.items():
+        before = dict(read.get(name, ()))
+        inputs[name] = [
+            (label, before.get(label, UNRECORDED) if identity == UNKNOWN else identity) for label, identity in sources
+        ]
+    return replace(fingerprint, inputs=inputs)
