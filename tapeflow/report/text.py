@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 from tapeflow.errors import printable
 
@@ -50,6 +51,11 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def moment(seconds: float) -> str:
+    """A time since 1970, on the local clock."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def size(byte_count: float) -> str:
