@@ -94,8 +94,8 @@ class SafetensorsWriter:
     def __init__(self, path: Path, tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> None:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         starts, end = {}, 0
-        # The widest types come first, which keeps every tensor aligned.
-        for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+        # The library's order, so its files come back byte for byte. Widest types first keeps every tensor aligned.
+        for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: (-item[1][0].itemsize, item[0])):
             starts[key], end = end, end + math.prod(shape) * dtype.itemsize
             entries[key] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": (starts[key], end)}
         text = json.dumps(entries, separators=(",", ":")).encode()

@@ -1,4 +1,4 @@
-"""Find checkpoints: in a root with Megatron's tracker file, or by name on the hub. This module does not import torch."""
+"""Find checkpoints: in a root with Megatron's tracker file, or by name on the hub. No torch is imported."""
 
 import contextlib
 import re
@@ -67,7 +67,9 @@ def locate(name: str | Path, step: int | None = None) -> tuple[Path, Format]:
     """The folder of one checkpoint, given it, its root or a hub name. Step 0 is the release, as in Megatron."""
     path = Path(name).expanduser()
     if not path.exists():
-        path = _download(str(name))
+        if not is_hub_name(str(name)):
+            raise UserError(f"there is no model at {name}. Give a folder, or a name on the Hugging Face hub.")
+        path = download(str(name))
     if not path.is_dir():
         raise UserError(f"{path} is a file. Name the folder that holds the model.")
     if step is not None:
@@ -93,14 +95,17 @@ def _at_step(path: Path, step: int) -> Path:
     raise UserError(f"{path} has no checkpoint of step {step}. It has: {known}.")
 
 
-def _download(name: str) -> Path:
-    if not _HUB_NAME.fullmatch(name):
-        raise UserError(f"there is no model at {name}. Give a folder, or a name on the Hugging Face hub.")
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+
+
+def download(name: str, cache: str | None = None) -> Path:
     import huggingface_hub
 
     try:
         for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[*TRAVELLING_FILES, weights]))
+            patterns = [*TRAVELLING_FILES, weights]
+            folder = Path(huggingface_hub.snapshot_download(name, cache_dir=cache, allow_patterns=patterns))
             if any(folder.glob(weights)):
                 break
     except Exception as error:  # The hub's client lets its transport's errors through.

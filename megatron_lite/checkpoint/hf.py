@@ -156,7 +156,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, shards: int | None) -> 
         with SafetensorsWriter(
             folder / file_name, {name: (stored[name].dtype, shapes[name]) for name in names}
         ) as file:
-            for name in names:
+            for name in sorted(names):
                 for box in block_boxes(shapes[name]):
                     file.write(name, box[0][0], checkpoint.read(name, box))
     if len(groups) > 1:

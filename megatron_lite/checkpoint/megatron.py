@@ -175,10 +175,11 @@ def _window(args: Args, trained: bool) -> int | None:
 def _progress(step: int, args: Args, scheduler: dict[str, Any] | None) -> Progress:
     samples = int(args.get("consumed_train_samples") or 0)
     # The scheduler counts samples, and does not count those of skipped updates.
-    skipped = (samples - scheduler["num_steps"]) // args["global_batch_size"] if scheduler else 0
+    skipped = max(0, samples - scheduler["num_steps"]) // args["global_batch_size"] if scheduler else 0
     return Progress(
         step=step,
-        clock=step - skipped,
+        clock=step,
+        skipped=skipped,
         samples=samples,
         tokens=samples * args["seq_length"],
         train=Position(unattributed=samples),
@@ -263,8 +264,8 @@ def _notes(folder: Path, first: PickledFile, args: Args, with_optimizer: bool) -
         yield f"the random state in {folder} is left behind, so dropout will draw other masks."
     if args.get("perform_initialization") is False and args.get("rope_theta") == 10_000:
         yield (
-            f"Megatron-LLM's resharder wrote {folder}, and it resets rope_theta to 10000, layernorm_epsilon to 1e-5 and "
-            "the window to none. If the model's are different, run `megatron-lite convert` with --config config.json."
+            f"Megatron-LLM's resharder wrote {folder}, and it resets rope_theta to 10000, layernorm_epsilon to 1e-5 "
+            "and the window to none. If the model's differ, run `megatron-lite convert` with --config config.json."
         )
 
 

@@ -6,18 +6,21 @@ Nothing is read or written here. Each function gives a Checkpoint whose blocks d
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 import msgspec
 import torch
 
 from megatron_lite.architecture import EMBEDDING, HEAD, Architecture
+from megatron_lite.checkpoint.folders import CONFIG
 from megatron_lite.checkpoint.manifest import block_boxes
 from megatron_lite.checkpoint.opened import Block, Checkpoint, StoredTensor, Tensors
 from megatron_lite.checkpoint.tokenizer_files import files_with_tokenizer
 from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.errors import UserError
+from megatron_lite.files import read_text
 from megatron_lite.layout import Box, Kind, box_shape
-from megatron_lite.model.families import differences
+from megatron_lite.model.families import differences, read_architecture
 
 
 def with_architecture(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
@@ -26,11 +29,18 @@ def with_architecture(checkpoint: Checkpoint, architecture: Architecture) -> Che
     if (ours.tensor_shapes(), ours.head_size) != (theirs.tensor_shapes(), theirs.head_size):
         listed = ", ".join(f"{field} is {old}, not {new}" for field, (old, new) in differences(ours, theirs).items())
         raise UserError(f"{checkpoint.path} holds a model of another shape: {listed}.")
-    return _described(checkpoint, architecture=architecture)
+    return described(checkpoint, architecture=architecture)
 
 
-def _described(checkpoint: Checkpoint, **changes: object) -> Checkpoint:
-    # The digest is fixed first: lineage should name the checkpoint on the disk.
+def with_config(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """Take the settings and the size of the vocabulary from a config.json, which then travels with the model."""
+    architecture = read_architecture(path)
+    changed = with_architecture(with_vocabulary(checkpoint, architecture.vocab_size), architecture)
+    return replace(changed, model_files=checkpoint.model_files | {CONFIG: read_text(path).encode()})
+
+
+def described(checkpoint: Checkpoint, **changes: object) -> Checkpoint:
+    """With these fields of its description changed. Its digest stays that of the checkpoint on the disk."""
     description = msgspec.structs.replace(checkpoint.description, **changes)
     return replace(checkpoint, description=description, stored_digest=checkpoint.digest())
 
@@ -58,7 +68,7 @@ def with_vocabulary(checkpoint: Checkpoint, size: int) -> Checkpoint:
                 dtype, blocks + [Block(box, partial(_repeat, row, box)) for box in boxes]
             )
     architecture = msgspec.structs.replace(checkpoint.architecture, vocab_size=size)
-    return replace(_described(checkpoint, architecture=architecture), tensors=tensors)
+    return replace(described(checkpoint, architecture=architecture), tensors=tensors)
 
 
 def _mean_row(checkpoint: Checkpoint, name: str) -> torch.Tensor:
@@ -90,7 +100,7 @@ def with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
     fits = spare < 0 or (spare == 1 and checkpoint.format == "megatron-llm")
     grown = with_vocabulary(checkpoint, tokenizer.vocab_size) if fits else checkpoint
     files = files_with_tokenizer(checkpoint.model_files, tokenizer)
-    return replace(_described(grown, tokenizer=tokenizer.identity), model_files=files)
+    return replace(described(grown, tokenizer=tokenizer.identity), model_files=files)
 
 
 def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:

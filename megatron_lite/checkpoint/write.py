@@ -23,6 +23,7 @@ from megatron_lite.checkpoint.manifest import (
     MANIFEST,
     MODEL_FILES,
     PROTECTED,
+    Ancestor,
     Contents,
     Description,
     DType,
@@ -38,6 +39,8 @@ from megatron_lite.files import sync, write_atomically
 from megatron_lite.layout import Box, Kind, Layout, Piece, rank_pieces
 
 PARTIAL = ".partial"
+# One process has them all open, and is usually allowed 1024 files.
+MOST_SHARDS = 1000
 
 
 class Item(NamedTuple):
@@ -81,7 +84,7 @@ def new_root(root: Path, step: int | None) -> Iterator[Path]:
 
 
 def write_shards(folder: Path, architecture: Architecture, ranks: Mapping[int, list[Item]]) -> list[Shard]:
-    """Write a file for each rank. They fill side by side, so that each block of a source is needed only for a moment."""
+    """Write a file for each rank. They fill side by side, so each block of a source is needed only briefly."""
     shapes = architecture.tensor_shapes()
     order = {name: number for number, name in enumerate(shapes)}
     names = {rank: f"shard_{rank:05d}.safetensors" for rank, items in ranks.items() if items}
@@ -157,9 +160,11 @@ def publish(folder: Path, step: int | None) -> None:
     write_atomically(final.parent / TRACKER, RELEASE if step is None else str(step))
 
 
-def write_checkpoint(checkpoint: Checkpoint, root: Path, layout: Layout) -> Path:
+def write_checkpoint(checkpoint: Checkpoint, root: Path, layout: Layout, lineage: tuple[Ancestor, ...] = ()) -> Path:
     """Write all that a checkpoint holds into a new root, cut as the ranks of `layout` will read it."""
-    description = msgspec.structs.replace(checkpoint.description, layout=layout, lineage=checkpoint.child_lineage())
+    if layout.tp * layout.pp > MOST_SHARDS:
+        raise UserError(f"{layout} makes more than {MOST_SHARDS} shards. Use fewer: training loads any layout.")
+    description = msgspec.structs.replace(checkpoint.description, layout=layout, lineage=lineage)
     ranks = {
         layout.rank(tp_rank, stage, 0): [
             Item(kind, piece, stored[piece.name].dtype, partial(checkpoint.read, piece.name, kind=kind))

@@ -1,0 +1,84 @@
+"""What `convert`, `reshard` and `export` have in common: open a model and settle its tokenizer and vocabulary."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from megatron_lite.checkpoint.megatron import MEGATRON_ARGS
+from megatron_lite.checkpoint.opened import Checkpoint
+from megatron_lite.checkpoint.read import open_checkpoint
+from megatron_lite.checkpoint.transform import described, own_tokenizer, with_tokenizer, with_vocabulary
+from megatron_lite.data.tokenizer import Tokenizer, load_megatron_tokenizer, load_tokenizer
+from megatron_lite.errors import UserError, warn
+from megatron_lite.layout import Layout
+from megatron_lite.model.families import check_family
+
+
+def open_source(
+    name: str | Path,
+    step: int | None = None,
+    *,
+    family: str | None = None,
+    tokenizer: str | None = None,
+    extra_tokens: str | None = None,
+    vocab_size: int | None = None,
+) -> Checkpoint:
+    """`tokenizer` takes the place of the model's own, and `extra_tokens`, parted by commas, are added to either."""
+    checkpoint = open_checkpoint(name, step)
+    for note in checkpoint.notes:
+        warn(note)
+    if family:
+        check_family(checkpoint.architecture, family)
+        checkpoint = described(checkpoint, architecture=msgspec.structs.replace(checkpoint.architecture, family=family))
+    rows = checkpoint.architecture.vocab_size
+    if tokenizer or extra_tokens or (checkpoint.format == "megatron-llm" and checkpoint.tokenizer_folder):
+        chosen: Tokenizer | None = _tokenizer(checkpoint, tokenizer, extra_tokens)
+        checkpoint = with_tokenizer(checkpoint, chosen)
+    elif (chosen := own_tokenizer(checkpoint)) and not checkpoint.description.tokenizer:
+        checkpoint = described(checkpoint, tokenizer=chosen.identity)
+    if vocab_size is not None:
+        if chosen and vocab_size < min(chosen.vocab_size, checkpoint.architecture.vocab_size):
+            raise UserError(
+                f"a vocabulary of {vocab_size} would cut off tokens: the model's tokenizer has {chosen.vocab_size}. "
+                "Ask for at least that many."
+            )
+        checkpoint = with_vocabulary(checkpoint, vocab_size)
+    if checkpoint.architecture.vocab_size != rows:
+        print(f"The vocabulary goes from {rows} to {checkpoint.architecture.vocab_size} rows.")
+    return checkpoint
+
+
+def _tokenizer(checkpoint: Checkpoint, name: str | None, extra_tokens: str | None) -> Tokenizer:
+    name = name or (checkpoint.tokenizer_folder and str(checkpoint.tokenizer_folder))
+    if not name:
+        raise UserError(f"{checkpoint.path} has no tokenizer to add tokens to. Name one.")
+    args = checkpoint.description.training.get(MEGATRON_ARGS, {})
+    # Only a run's own arguments say whether it added Megatron's five tokens. The resharder's always say yes.
+    if checkpoint.description.progress and args.get("tokenizer_type") == "SentencePieceTokenizer":
+        return load_megatron_tokenizer(
+            "SentencePieceTokenizer", name, new_tokens=args.get("new_tokens", True), vocab_extra_ids_list=extra_tokens
+        )
+    return load_tokenizer(name, [token for token in (extra_tokens or "").split(",") if token])
+
+
+def as_release(checkpoint: Checkpoint) -> Checkpoint:
+    """Without what ties it to a run."""
+    weights = replace(checkpoint, tensors={"weights": checkpoint.tensors["weights"]})
+    return described(weights, progress=None, updates=0, training={})
+
+
+def warn_of_what_stays(checkpoint: Checkpoint) -> None:
+    """For the commands that write only weights."""
+    held = {
+        "the run's progress": checkpoint.description.progress is not None,
+        "the optimizer's state": checkpoint.holds("exp_avg"),
+    }
+    if left := [what for what, present in held.items() if present]:
+        warn(f"only weights are written: {' and '.join(left)} in {checkpoint.path} will be left behind.")
+
+
+def summary(checkpoint: Checkpoint, layout: Layout | None = None) -> str:
+    model = checkpoint.architecture
+    cut = f" at TP={layout.tp} PP={layout.pp}" if layout else ""
+    return f"{model.family} with {model.parameter_count():,} parameters{cut}"

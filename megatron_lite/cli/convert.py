@@ -1,0 +1,44 @@
+"""`megatron-lite convert`: any model to a release checkpoint."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_lite.cli.model_options import DType, Ema, Model, Out, Step, TokenizerName, VocabSize
+
+
+def command(
+    model: Model,
+    out: Out,
+    family: Annotated[str | None, typer.Option(help="Refuse a model of any other family.  [default: detected]")] = None,
+    step: Step = None,
+    dtype: DType = None,
+    tokenizer: TokenizerName = None,
+    vocab_size: VocabSize = None,
+    ema: Ema = False,
+    average: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Write the mean of the weights with these. Repeatable.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="The model's config.json, for a Megatron-LLM checkpoint that lost settings.")
+    ] = None,
+) -> None:
+    """Write a model's weights as a release checkpoint, which training can start from."""
+    import torch
+
+    from megatron_lite.checkpoint.conversion import as_release, open_source, summary, warn_of_what_stays
+    from megatron_lite.checkpoint.transform import averaged, only_weights, with_config
+    from megatron_lite.checkpoint.write import write_checkpoint
+    from megatron_lite.layout import Layout
+
+    sources = []
+    for name in (model, *(average or ())):
+        source = open_source(name, step, family=family, tokenizer=tokenizer, vocab_size=vocab_size)
+        warn_of_what_stays(source)
+        source = with_config(source, config) if config else source
+        sources.append(only_weights(source, ema=ema, dtype=dtype and getattr(torch, dtype)))
+    lineage = [ancestor for source in sources for ancestor in source.child_lineage()]
+    checkpoint = as_release(averaged(sources) if average else sources[0])
+    folder = write_checkpoint(checkpoint, out, Layout(), tuple(dict.fromkeys(lineage)))
+    print(f"Wrote {folder}: {summary(checkpoint)}.")

@@ -1,0 +1,26 @@
+"""The options that the commands on models and checkpoints share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Model = Annotated[
+    str,
+    typer.Argument(help="A checkpoint of ours or Megatron-LLM's, a Hugging Face folder, or a name on the hub."),
+]
+Out = Annotated[Path, typer.Argument(help="The folder to write. It must not hold a model yet.")]
+Step = Annotated[
+    int | None, typer.Option(min=0, help="Which checkpoint of a run; 0 is the release.  [default: latest]")
+]
+Tp = Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks.")]
+Pp = Annotated[int, typer.Option(min=1, help="Pipeline stages.")]
+DType = Annotated[
+    Literal["bfloat16", "float32"] | None, typer.Option(help="The type of the weights.  [default: as stored]")
+]
+TokenizerName = Annotated[
+    str | None,
+    typer.Option(help="A file, folder or hub name, in place of the model's own. The vocabulary grows to hold it."),
+]
+VocabSize = Annotated[int | None, typer.Option(min=1, help="Rows of the embedding and the head.  [default: as stored]")]
+Ema = Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")]
