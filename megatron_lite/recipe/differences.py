@@ -11,9 +11,10 @@ class Difference(NamedTuple):
     key: str
     old: Any
     new: Any
+    place: str = ""
 
     def __str__(self) -> str:
-        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+        return f"{self.key}{self.place}: {_shown(self.old)} -> {_shown(self.new)}"
 
     def is_under(self, *keys: str) -> bool:
         """Whether this is one of these dotted keys, or lies in one of these tables."""

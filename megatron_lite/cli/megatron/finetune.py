@@ -1,0 +1,24 @@
+"""finetune.py: Megatron-LLM's flags become a recipe, which the same loop trains as `megatron-lite train` does."""
+
+import os
+from collections.abc import Sequence
+
+from megatron_lite.cli.megatron.finetune_flags import parse_flags
+from megatron_lite.train.failures import first_error_only, warnings_once
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with first_error_only():
+        flags = parse_flags(arguments)
+        # After the flags, so that --help and a mistake in them do not wait for torch.
+        from megatron_lite.cli.megatron.finetune_recipe import translate
+        from megatron_lite.train.loop import train
+
+        with warnings_once():
+            recipe, options = translate(flags, int(os.environ.get("WORLD_SIZE", "1")))
+        if os.environ.get("RANK", "0") == "0":
+            for reason, names in flags.without_effect.items():
+                print(f"no effect ({reason}): {' '.join(names)}")
+        if flags.wandb_api_key:
+            os.environ["WANDB_API_KEY"] = flags.wandb_api_key
+        train(recipe, options)

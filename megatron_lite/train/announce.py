@@ -1,0 +1,94 @@
+"""What a run says before its first step: where it starts, what it keeps, and what looks like a mistake."""
+
+from collections.abc import Iterator
+
+from megatron_lite.errors import warn
+from megatron_lite.recipe.differences import differences
+from megatron_lite.recipe.spec import CARRIED
+from megatron_lite.recipe.units import format_count
+from megatron_lite.tables import format_table
+from megatron_lite.train.history import STEP_SETTINGS
+from megatron_lite.train.plan import Plan
+
+
+def announce(plan: Plan) -> None:
+    for line in (*_beginning(plan), *_course(plan)):
+        print(line, flush=True)
+    for doubt in (*_doubts_about_state(plan), *_doubts_about_data(plan), *_doubts_about_saves(plan)):
+        warn(doubt)
+
+
+def _beginning(plan: Plan) -> Iterator[str]:
+    start, recipe = plan.start, plan.recipe
+    model = start.architecture
+    yield f"model: {model.family}, {format_count(model.parameter_count())} parameters"
+    if start.stored is None:
+        yield f"start: fresh weights from seed {recipe.seed}"
+    elif start.resumed:
+        yield f"start: resuming {start.stored.path} at step {start.progress.step}"
+        yield from (f"  changed, as allowed: {change}" for change in plan.changes)
+    elif recipe.parent:
+        yield f"start: the parent {start.stored.path}, preset {recipe.parent.preset}"
+        yield f"  kept: {', '.join(('weights', *start.kept))}"
+        yield f"  reset: {', '.join(part for part in CARRIED if part not in start.kept) or 'nothing'}"
+        changes = differences(start.stored.architecture, model, "model")
+        if start.training:
+            changes += [found for found in differences(start.training.recipe, recipe) if found.is_under(*STEP_SETTINGS)]
+        yield from (f"  changed from the parent: {change}" for change in changes)
+
+
+def _course(plan: Plan) -> Iterator[str]:
+    progress, schedule, seq_length = plan.start.progress, plan.feed.schedule, plan.recipe.data.seq_length
+    if progress.clock >= schedule.steps:
+        return
+    samples = schedule.samples_before(schedule.steps) - schedule.samples_before(progress.clock)
+    yield (
+        f"steps: {progress.step + 1} to {plan.last_step}, {format_count(samples * seq_length)} tokens, "
+        f"starting with batches of {schedule.batch_size(progress.clock)} x {seq_length}"
+    )
+    before = plan.start.stored_progress.rate
+    after = f", after {before:.4g} in the checkpoint's last update" if before is not None else ""
+    yield f"learning rate: starting at {schedule.rate(progress.clock - progress.skipped):.4g}{after}"
+    weights, sets = plan.feed.weights(progress.clock), plan.feed.loader.sets
+    total = sum(weights.values())
+    rows = [[name, f"{weight / total:.2%}", format_count(sets[name].tokens)] for name, weight in weights.items()]
+    yield format_table(["source", "share", "tokens"], rows)
+
+
+def _doubts_about_state(plan: Plan) -> Iterator[str]:
+    start, parent = plan.start, plan.recipe.parent
+    if start.stored is None:
+        return
+    yield from start.stored.notes
+    wanted = start.resumed or (parent is not None and parent.keeps("moments"))
+    if wanted and "moments" not in start.kept:
+        yield f"{start.stored.path} holds no Adam moments that can be read, so they start from zero"
+    elif (
+        wanted
+        and start.training
+        and start.training.recipe.optimizer.freeze_layers > plan.recipe.optimizer.freeze_layers
+    ):
+        yield "the layers were frozen until now, so their Adam moments start from zero: warm the rate up"
+
+
+def _doubts_about_data(plan: Plan) -> Iterator[str]:
+    start, data = plan.start, plan.recipe.data
+    if start.resumed or start.training is None:
+        return
+    shared = [name for name in plan.feed.loader.sets if name in start.stored_progress.train.cursors]
+    if not shared:
+        return
+    earlier = start.training.recipe.data
+    if "cursors" not in start.kept and earlier.seed == data.seed:
+        yield f"{len(shared)} of the parent's sources start again with the same seed, so text that it saw can come again"
+    if data.split and earlier.split != data.split:
+        yield f"the parent's split was {earlier.split}, so it may have trained on what {data.split} now holds out"
+
+
+def _doubts_about_saves(plan: Plan) -> Iterator[str]:
+    checkpoints = plan.recipe.checkpoints
+    if checkpoints.folder is None and not (plan.megatron and plan.megatron.evaluate_only):
+        yield f"nothing will be saved, since there is no {'--save' if plan.megatron else 'checkpoints.folder'}"
+    first = plan.last_step - plan.feed.schedule.steps + plan.training.first_clock + 1
+    if missed := [step for step in checkpoints.protect if not first <= step <= plan.last_step]:
+        yield f"checkpoints.protect names {missed}, but this run takes steps {first} to {plan.last_step}"

@@ -1,0 +1,123 @@
+"""What a checkpoint remembers of its run, and whether a recipe would have taken the same steps.
+
+`Training` is the `training` entry of a checkpoint's manifest, and shares that format's version.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from megatron_lite.checkpoint.manifest import Description
+from megatron_lite.errors import UserError
+from megatron_lite.recipe.differences import Difference, differences
+from megatron_lite.recipe.spec import Recipe
+from megatron_lite.schedule import Basis, Schedule
+
+# The settings that shape every step. Those that change over time are compared step by step instead.
+STEP_SETTINGS = (
+    "seed",
+    "initial",
+    "optimizer",
+    *(f"data.{key}" for key in ("seq_length", "seed", "order", "split", "repetition_filter")),
+    *(f"data.{key}" for key in ("document_attention", "reset_positions", "mask_eod_loss")),
+)
+_HARMLESS = ("optimizer.max_skipped", "model.family", "model.max_positions")
+_EVEN_PROBES = 200
+
+
+class Share(NamedTuple):
+    source: str
+    # Equal for the same tokens wherever they lie.
+    content: str
+    share: float
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """The parent's weights, known by a fingerprint that resharding does not change, and what was kept with them."""
+
+    weights: str
+    step: int | None
+    kept: tuple[str, ...]
+
+
+class Training(msgspec.Struct, frozen=True, kw_only=True):
+    recipe: Recipe
+    basis: Basis
+    # The clock at which each mix starts, and its sources.
+    mixes: list[tuple[int, list[Share]]]
+    origin: Origin | None
+    # The clock at which this run began. Earlier steps were the parent's, whatever this recipe says of them.
+    first_clock: int
+    # A stop came before or during the validation of this step.
+    owes_validation: bool = False
+
+
+def stored_training(description: Description) -> Training | None:
+    """None for a checkpoint that this trainer did not write."""
+    if "recipe" not in description.training:
+        return None
+    try:
+        return msgspec.convert(description.training, Training)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"the checkpoint's settings are those of a later release ({error}). Upgrade tapeflow."
+        ) from None
+
+
+def changed_past(old: Training, new: Training, clock: int, step: int) -> list[Difference]:
+    """How the steps before `clock` would have differed under `new`. Of a schedule only the first change is given."""
+    found = [change for change in differences(old.recipe, new.recipe) if change.is_under(*STEP_SETTINGS)]
+    skipped = [sorted({at for at in run.recipe.data.skip_steps if at <= step}) for run in (old, new)]
+    found += differences(*skipped, key="data.skip_steps")
+    found += differences(old.origin, new.origin, "parent")
+    schedules = [Schedule(run.recipe, run.basis) for run in (old, new)]
+    probes = _probes(schedules, [start for run in (old, new) for start, _ in run.mixes], old.first_clock, clock)
+    first_changes: dict[str, Difference] = {}
+    for probe in probes:
+        for change in _changes_at(probe, old, new, *schedules):
+            first_changes.setdefault(change.key, change._replace(place=f" in step {step - clock + probe + 1}"))
+    return found + list(first_changes.values())
+
+
+def refuse_changes(
+    changes: Sequence[Difference], allowed: Sequence[str], where: str, fix: Callable[[list[str]], str]
+) -> list[Difference]:
+    """Give back the changes that are allowed, if all are."""
+    changes = [change for change in changes if not change.is_under(*_HARMLESS)]
+    refused = [change for change in changes if "all" not in allowed and not change.is_under(*allowed)]
+    if refused:
+        listed = "".join(f"\n  {change}" for change in refused)
+        keys = sorted({"parent" if change.is_under("parent") else change.key for change in refused})
+        raise UserError(
+            f"{where} was trained with other settings, so the steps already taken would have differed:{listed}\n"
+            f"Restore them, or save to an empty folder to start anew. To go on with the new ones, add {fix(keys)}"
+        )
+    return changes
+
+
+def _probes(schedules: Sequence[Schedule], mix_starts: Sequence[int], first: int, stop: int) -> list[int]:
+    """Between its boundaries a schedule is smooth, so these find a difference without visiting a million steps."""
+    bounds = [first, stop, *mix_starts]
+    for schedule in schedules:
+        bounds += [start for start, _ in schedule.batch_stages]
+        ends = [stretch.last for stretch in schedule.stretches]
+        bounds += [int(end + cycle * schedule.horizon) for end in ends for cycle in (0, 1)]
+    near = {bound + offset for bound in bounds for offset in (-1, 0, 1, 2)}
+    even = range(first, stop, max(1, (stop - first) // _EVEN_PROBES))
+    return sorted(probe for probe in {*near, *even} if first <= probe < stop)
+
+
+def _changes_at(clock: int, old: Training, new: Training, before: Schedule, after: Schedule) -> Iterator[Difference]:
+    if not math.isclose(before.rate(clock), after.rate(clock), rel_tol=1e-9):
+        yield Difference("learning_rate", *(float(f"{schedule.rate(clock):.6g}") for schedule in (before, after)))
+    if before.batch_size(clock) != after.batch_size(clock):
+        yield Difference("batch", before.batch_size(clock), after.batch_size(clock))
+    mixes = [next(mix for start, mix in reversed(run.mixes) if start <= clock) for run in (old, new)]
+    old_shares, new_shares = (sorted((share.content, round(share.share, 12)) for share in mix) for mix in mixes)
+    if old_shares != new_shares:
+        shown = [
+            {f"{source} (tokens {content[:8]})": round(share, 6) for source, content, share in mix} for mix in mixes
+        ]
+        yield Difference("mix", *shown)

@@ -1,0 +1,89 @@
+"""When a run saves, and what it says of itself in each checkpoint."""
+
+import os
+import secrets
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import torch
+
+from megatron_lite.checkpoint.manifest import Description
+from megatron_lite.checkpoint.retention import Retention
+from megatron_lite.checkpoint.save import Saver
+from megatron_lite.errors import UserError
+from megatron_lite.parallel.collectives import Group
+from megatron_lite.progress import Progress
+from megatron_lite.train.plan import Plan
+from megatron_lite.train.step import ParallelModel
+
+
+class Saves:
+    """Every rank makes one, and calls it at the same steps."""
+
+    def __init__(self, plan: Plan, root: Path, resources: ExitStack) -> None:
+        _check_shared(root, plan.groups.world)
+        self._plan, settings = plan, plan.recipe.checkpoints
+        self._every, self._ephemeral_every, keep_every = (
+            plan.steps_in(duration) if duration else None
+            for duration in (settings.every, settings.ephemeral_every, settings.keep_every)
+        )
+        self._grids = [every for every in (self._every, keep_every) if every]
+        keep_file = os.environ.get("TAPEFLOW_KEEP")
+        retention = Retention(
+            keep_last=settings.keep_last,
+            keep_every=keep_every,
+            protect=frozenset(settings.protect),
+            keep_file=Path(keep_file) if keep_file else None,
+        )
+        self._saver = resources.enter_context(
+            Saver(root, plan.start.model_files, retention, background=settings.background)
+        )
+
+    def is_due(self, step: int) -> bool:
+        return self._is_planned(step) or bool(self._ephemeral_every and step % self._ephemeral_every == 0)
+
+    def save(self, model: ParallelModel, progress: Progress, owes_validation: bool) -> None:
+        plan, start = self._plan, self._plan.start
+        weights_only = plan.recipe.checkpoints.weights_only
+        training = msgspec.structs.replace(plan.training, owes_validation=owes_validation)
+        description = Description(
+            architecture=start.architecture,
+            layout=plan.groups.layout,
+            progress=progress,
+            updates=0 if weights_only else model.updates,
+            training=msgspec.to_builtins(training),
+            lineage=start.lineage,
+            tokenizer=start.tokenizer.identity if start.tokenizer else None,
+        )
+        state = (item for item in model.state() if not weights_only or item[0] in ("weights", "ema"))
+        # Where no save is ephemeral, neither is the one that a stop asks for: somebody may have wanted that step.
+        ephemeral = self._ephemeral_every is not None and not self._is_planned(progress.step)
+        path = self._saver.save(description, state, ephemeral=ephemeral)
+        if plan.groups.world.rank == 0:
+            print(f"{'saving' if plan.recipe.checkpoints.background else 'saved'} {path}", flush=True)
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def _is_planned(self, step: int) -> bool:
+        named = step == self._plan.last_step or step in self._plan.recipe.checkpoints.protect
+        return named or any(step % every == 0 for every in self._grids)
+
+
+def _check_shared(root: Path, world: Group) -> None:
+    """Find out now, and not at the first save, whether every rank can write to one and the same folder."""
+    token = world.broadcast(torch.tensor([secrets.randbits(62)]), 0).item()
+    probe = root / f".probe-{token:x}"
+    try:
+        if world.rank == 0:
+            root.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+    except OSError as error:
+        raise UserError(f"cannot save checkpoints in {root}: {error.strerror}. Choose another folder.") from None
+    world.sum(torch.zeros(1))
+    blind = int(world.sum(torch.tensor([float(not os.access(probe, os.W_OK))])))
+    if world.rank == 0:
+        probe.unlink()
+    if blind:
+        raise UserError(f"{blind} rank(s) do not see the same {root} as rank 0. Save to a disk that all nodes share.")

@@ -1,0 +1,104 @@
+"""Where metrics go: JSON Lines files, TensorBoard, and Weights & Biases.
+
+A line of a JSON Lines log is one object: `step`, `total_steps`, and a number for each curve. A step lower than the one
+before it means that the run went back to a checkpoint. Later releases may add keys, and will keep these.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from megatron_lite.errors import UserError, warn
+from megatron_lite.recipe.load import recipe_toml
+from megatron_lite.recipe.spec import Recipe
+
+Metrics = Mapping[str, float]
+
+# Megatron's names, which dashboards know. It draws these against samples too.
+_TAGS = {
+    "loss": "lm loss",
+    "validation_loss": "lm loss validation",
+    "validation_perplexity": "lm loss validation ppl",
+    "weight_norm": "params_norm",
+    **{name: name for name in ("learning_rate", "grad_norm", "batch_size", "loss_scale", "world_size")},
+}
+_PLAIN_TAGS = {"seconds_per_step": "iteration-time", "tokens_per_second": "tokens-per-sec"}
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._path, self._failed = path, False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+    def write(self, metrics: Metrics) -> None:
+        line = json.dumps({name: value for name, value in metrics.items() if math.isfinite(value)}) + "\n"
+        try:
+            with self._path.open("ab+") as file:
+                # A kill or a full disk may have cut the last line short.
+                cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+                file.write(b"\n" * bool(cut) + line.encode())
+        except OSError as error:
+            if not self._failed:
+                warn(f"cannot write {self._path}: {error.strerror}. Training goes on.")
+            self._failed = True
+
+
+class TensorBoard:
+    def __init__(self, folder: str, recipe: Recipe, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        try:
+            # Hides what an earlier launch logged after the checkpoint that this one starts from.
+            self._writer = SummaryWriter(folder, purge_step=step + 1, max_queue=1000)
+        except OSError as error:
+            raise UserError(f"cannot write TensorBoard's files to {folder}: {error.strerror}.") from None
+        self._writer.add_text("recipe", "".join(f"    {line}\n" for line in recipe_toml(recipe).split("\n")), step)
+
+    def write(self, metrics: Metrics, step: int, samples: int) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(_TAGS.get(name) or _PLAIN_TAGS.get(name, name), value, step)
+            if name in _TAGS:
+                self._writer.add_scalar(f"{_TAGS[name]} vs samples", value, samples)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """Each launch is a run of its own in the recipe's group, unless the recipe gives an id."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise UserError("Weights & Biases is not installed. Run: pip install 'tapeflow[wandb]'") from None
+        log = recipe.log
+        try:
+            self._run: Any = wandb.init(
+                project=log.wandb_project,
+                entity=log.wandb_entity,
+                id=log.wandb_id,
+                resume="allow" if log.wandb_id else None,
+                group=recipe.name or None,
+                config=msgspec.to_builtins(recipe),
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.Error as error:
+            raise UserError(f"Weights & Biases did not start: {error} Set WANDB_MODE=offline to log locally.") from None
+        # Its own step counter refuses to go back, as a run does after a crash.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, metrics: Metrics) -> None:
+        self._run.log(dict(metrics))
+
+    def close(self) -> None:
+        self._run.finish()

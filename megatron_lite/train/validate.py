@@ -1,0 +1,117 @@
+"""Held-out loss: on the split's validation and test parts, and on each named set."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from megatron_lite.data.batches import Loader
+from megatron_lite.data.mixes import drawn_sources
+from megatron_lite.data.split import Part
+from megatron_lite.progress import Position, Progress
+from megatron_lite.recipe.spec import Recipe, Source
+from megatron_lite.train.feed import Feed, is_blend
+from megatron_lite.train.options import MegatronOptions
+from megatron_lite.train.start import Start
+from megatron_lite.train.step import ParallelModel
+
+
+class Loss(NamedTuple):
+    # None for the mix.
+    name: str | None
+    ema: bool
+    value: float
+
+
+class Interrupted(Exception):
+    """The run was asked to stop, which cannot wait for the rest of a validation."""
+
+
+class Validator:
+    """Every validation reads the same samples, so that its losses compare; but Megatron's order reads on."""
+
+    def __init__(
+        self, recipe: Recipe, start: Start, feed: Feed, megatron: MegatronOptions | None, warn: Callable[[str], None]
+    ) -> None:
+        self._recipe, self._start, self._feed, self._warn = recipe, start, feed, warn
+        self._held_out = megatron.held_out if megatron else {}
+        self._reads_on = recipe.data.order == "megatron"
+        schedule, validation = feed.schedule, recipe.validation
+        self.every = max(1, schedule.steps_in(validation.every)) if validation.every else None
+        self._batch_size = schedule.batch_stages[-1][1] if self._reads_on else schedule.batch_size(0)
+        self._samples = validation.batches * self._batch_size
+        count = (schedule.steps // self.every if self.every else 0) + 1
+        self._parts = {
+            part: loader
+            for part, planned in (("validation", count * self._samples), ("test", self._samples))
+            if self._samples and (loader := self._open_part(part, planned))
+        }
+        named = validation.sets if self._samples else {}
+        self._named = {name: self._open({name: source}, "all", self._samples, False) for name, source in named.items()}
+
+    def validate(
+        self, model: ParallelModel, progress: Progress, stopping: Callable[[], bool] = bool
+    ) -> tuple[list[Loss], Position]:
+        """The losses, and where the next validation begins."""
+        losses, position = self._of_part(model, "validation", progress, progress.validation, stopping)
+        for name, loader in self._named.items():
+            losses += self._measure(model, loader, name, {name: 1.0}, Position(), stopping)[0]
+        return losses, position if self._reads_on else Position()
+
+    def test(self, model: ParallelModel, progress: Progress) -> list[Loss]:
+        return self._of_part(model, "test", progress, Position(), bool)[0]
+
+    def close(self) -> None:
+        for loader in (*self._parts.values(), *self._named.values()):
+            loader.close()
+
+    def _open_part(self, part: Part, planned: int) -> Loader | None:
+        if paths := self._held_out.get(part):
+            sources = {path: Source(path=path) for path in paths.drawn}
+            return self._open(sources, "all", planned, paths.weighted)
+        if self._recipe.data.split is None:
+            return None
+        return self._open(drawn_sources(self._recipe), part, planned, is_blend(self._recipe.mix[0]))
+
+    def _open(self, sources: Mapping[str, Source], part: Part, planned: int, blended: bool) -> Loader:
+        return Loader(
+            sources,
+            self._recipe.data,
+            part,
+            vocab_size=self._start.architecture.vocab_size,
+            tokenizer=self._start.tokenizer,
+            planned=planned,
+            blended=blended,
+            warn=self._warn,
+        )
+
+    def _of_part(
+        self, model: ParallelModel, part: Part, progress: Progress, position: Position, stopping: Callable[[], bool]
+    ) -> tuple[list[Loss], Position]:
+        if part not in self._parts:
+            return [], position
+        paths, loader = self._held_out.get(part), self._parts[part]
+        weights = loader.usable(paths.drawn if paths else self._feed.weights(max(progress.clock - 1, 0)))
+        if not weights:
+            return [], position
+        return self._measure(model, loader, None, weights, position if self._reads_on else Position(), stopping)
+
+    def _measure(
+        self,
+        model: ParallelModel,
+        loader: Loader,
+        name: str | None,
+        weights: Mapping[str, float],
+        position: Position,
+        stopping: Callable[[], bool],
+    ) -> tuple[list[Loss], Position]:
+        samples = self._samples
+        if not self._reads_on:
+            samples = min(samples, sum(loader.sets[source].samples for source in weights))
+        totals = dict.fromkeys((False, True) if self._recipe.optimizer.ema is not None else (False,), 0.0)
+        for first in range(0, samples, self._batch_size):
+            if stopping():
+                raise Interrupted
+            size = min(self._batch_size, samples - first)
+            tokens, mask, position = loader.batch(position, weights, size, self._feed.own_rows(size))
+            for ema in totals:
+                totals[ema] += size * model.evaluate(tokens, mask, ema=ema)
+        return [Loss(name, ema, total / samples) for ema, total in totals.items()], position
