@@ -112,9 +112,10 @@ def _share_among_groups(weights: Mapping[str, float], groups: Sequence[str]) -> 
         shares[pattern] = mixes.parse_weight(share, f"--group {text}")
     members: dict[str, dict[str, float]] = {pattern: {} for pattern in shares}
     # The folder that all share could hold any word, so it takes no part in the matching.
-    common = os.path.dirname(os.path.commonprefix(list(weights)))
+    common = os.path.commonpath([os.path.dirname(path).lstrip("/") for path in weights] or [""])
     for path, weight in weights.items():
-        matches = [pattern for pattern in shares if fnmatch.fnmatchcase(path.removeprefix(common), f"*{pattern}*")]
+        own = path.lstrip("/").removeprefix(common)
+        matches = [pattern for pattern in shares if fnmatch.fnmatchcase(own, f"*{pattern}*")]
         if len(matches) != 1:
             raise UserError(f"{path} is in {len(matches)} of the groups ({', '.join(shares)}). Let it be in one.")
         members[matches[0]][path] = weight

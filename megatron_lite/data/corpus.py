@@ -40,8 +40,8 @@ class Corpus:
 
     def map(self, extract: Callable[[dict[str, Any]], T]) -> Iterator[T]:
         """What `extract` makes of each record. It raises BadRecord for one that it cannot use."""
-        for self._files_done, path in enumerate(self.paths):
-            number = 0
+        for done, path in enumerate(self.paths):
+            self._files_done, number = done, 0
             try:
                 for number, record in self._records(path):
                     self.read += 1

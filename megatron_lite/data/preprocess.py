@@ -1,7 +1,6 @@
 """Tokenize a corpus into Megatron's .bin/.idx pairs, and join such pairs."""
 
 import functools
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from megatron_lite.data.indexed import PairWriter, TokenizerNote, dtype_for, wri
 from megatron_lite.data.meter import meter
 from megatron_lite.data.token_files import TokenFile, open_token_files
 from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.data.word_cache import pack
 from megatron_lite.data.workers import available_cores, ordered_map
 from megatron_lite.errors import UserError
 
@@ -70,12 +70,12 @@ def _chunks(corpus: Corpus, keys: Sequence[str]) -> Iterator[Rows]:
 
 def _encode(tokenizer: Tokenizer, eod: int | None, rows: Rows) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each key, the tokens and the documents' lengths. A text that gives no token is no document."""
-    encoded = []
+    encoded, end = [], pack([] if eod is None else [eod])
     for texts in zip(*rows, strict=True):
-        documents = list(filter(None, tokenizer.encode_batch(texts)))
-        lengths = np.fromiter(map(len, documents), np.int32, len(documents))
-        tokens = np.fromiter(itertools.chain.from_iterable(documents), dtype_for(tokenizer.vocab_size), lengths.sum())
-        encoded.append((tokens, lengths) if eod is None else (np.insert(tokens, lengths.cumsum(), eod), lengths + 1))
+        documents = [ids + end for ids in tokenizer.encode_packed(texts) if ids]
+        tokens = np.frombuffer(b"".join(documents), np.int32)
+        lengths = np.fromiter(map(len, documents), np.int32, len(documents)) // tokens.itemsize
+        encoded.append((tokens.astype(dtype_for(tokenizer.vocab_size)), lengths))
     return encoded
 
 
@@ -109,7 +109,7 @@ def _common_tokenizer(files: Sequence[TokenFile], prefix: str) -> TokenizerNote 
     notes = {file.description.tokenizer: file.blob.path for file in files if file.description}
     if len(notes) > 1:
         raise UserError(
-            f"{' and '.join(notes.values())} were made with different tokenizers or EOD settings. Preprocess them alike."
+            f"{' and '.join(notes.values())} differ in their tokenizer or their EOD. Preprocess them alike."
         )
     return next(iter(notes)) if all(file.description for file in files) else None
 

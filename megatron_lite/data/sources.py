@@ -5,7 +5,7 @@ import hashlib
 from megatron_lite.data.cache import Cache
 from megatron_lite.data.samples import EpochSamples, MegatronSamples, span_of
 from megatron_lite.data.split import Part, part_range
-from megatron_lite.data.token_files import open_token_files
+from megatron_lite.data.token_files import AbsentTokens, open_token_files
 from megatron_lite.errors import UserError
 from megatron_lite.progress import Order
 from megatron_lite.recipe.spec import Data, Source
@@ -21,7 +21,7 @@ class TokenSet:
         self.name, self._data, self._part, self._cache = name, data, part, cache or Cache(data.cache)
         self._orders: dict[int, EpochSamples | MegatronSamples] = {}
         if not source.paths:
-            raise UserError(f"the source '{name}' has no `path`. Give it one, or set `data.root`.")
+            raise AbsentTokens(f"the source '{name}' has no `path`. Give it one, or set `data.root`.")
         paths = [_remapped(path, data.remap) for path in source.paths]
         self.files = open_token_files(paths, source.dtype, self._cache)
         if data.order == "megatron" and (len(self.files) > 1 or self.files[0].index is None):

@@ -25,6 +25,10 @@ _LARGEST_PLAUSIBLE_ID = 2**21
 _SAMPLE_INDEXES_OF_MEGATRON = re.compile(r"(_indexmap_.*_idx|-(document|sample|shuffle|dataset)_index)\.npy$")
 
 
+class AbsentTokens(UserError):
+    """The data has not been made yet, as opposed to being damaged."""
+
+
 @dataclass(frozen=True)
 class TokenFile:
     blob: Blob
@@ -90,7 +94,7 @@ def _token_paths(pattern: str, dtype: str | None, cache: Cache) -> list[str]:
         return [f"{pattern}.bin"]
     found = find_files(pattern) or find_files(f"{pattern}.idx")
     if not found:
-        raise UserError(f"there are no tokens at {pattern}. Give the prefix of a .bin/.idx pair, or .npy files.")
+        raise AbsentTokens(f"there are no tokens at {pattern}. Give the prefix of a .bin/.idx pair, or .npy files.")
     named = (re.sub(r"\.idx$", ".bin", path) for path in found if not _SAMPLE_INDEXES_OF_MEGATRON.search(path))
     paths = [path for path in dict.fromkeys(named) if path.endswith((".bin", ".npy")) or (dtype and path == pattern)]
     if not paths:

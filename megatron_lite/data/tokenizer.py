@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_lite.data import word_cache
+from megatron_lite.data.word_cache import WordCache, pack
 from megatron_lite.errors import UserError, suggest
 from megatron_lite.files import atomic_file, read_text
 
@@ -68,6 +70,17 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, without an EOD."""
 
+    def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
+        """The same ids packed as int32, and the faster way through a whole corpus."""
+        return self._words.encode(texts) if self._words else [pack(ids) for ids in self.encode_batch(texts)]
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return self._new_word_cache()
+
+    @abstractmethod
+    def _new_word_cache(self) -> WordCache | None: ...
+
 
 class _SentencePiece(Tokenizer):
     """As in Megatron-LLM: no BOS, and special tokens in the text become their ids and split it."""
@@ -99,12 +112,19 @@ class _SentencePiece(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._model.encode(list(texts), num_threads=1)
-        for number, text in enumerate(texts):
-            if self._special.search(text):
-                encoded[number] = self._encode_around_special(text)
-        return encoded
+        return [self._encode_with_special(text) or ids for text, ids in zip(texts, encoded, strict=True)]
 
-    def _encode_around_special(self, text: str) -> list[int]:
+    def encode_packed(self, texts: Sequence[str]) -> list[bytes]:
+        packed = super().encode_packed(texts)
+        return [pack(self._encode_with_special(text)) or ids for text, ids in zip(texts, packed, strict=True)]
+
+    def _new_word_cache(self) -> WordCache | None:
+        return word_cache.for_sentencepiece(self._model)
+
+    def _encode_with_special(self, text: str) -> list[int]:
+        """Empty for an ordinary text, which holds no special token."""
+        if not self._special.search(text):
+            return []
         ids = []
         for stretch, is_special in zip(self._special.split(text), itertools.cycle((False, True))):
             ids += [self._special_ids[stretch]] if is_special else self._model.encode(stretch)
@@ -133,6 +153,9 @@ class _HuggingFace(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
 
+    def _new_word_cache(self) -> WordCache | None:
+        return word_cache.for_hugging_face(self._backend)
+
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
@@ -142,7 +165,8 @@ def load_tokenizer(name: str | Path, extra_tokens: Sequence[str] = ()) -> Tokeni
     """Load a file, a folder or a hub name. Of a folder's files, tokenizer.json wins over tokenizer.model."""
     path = _locate(name)
     if path.is_dir() and not (path / "tokenizer.json").is_file() and (path / "tokenizer.model").is_file():
-        path /= "tokenizer.model"
+        added = [token["content"] for token in _added_tokens(_read_settings(path)) if token["content"] != "<unk>"]
+        return _SentencePiece(path / "tokenizer.model", False, [*added, *extra_tokens])
     if path.is_file() and path.suffix != ".json":
         return _SentencePiece(path, False, extra_tokens)
     return _load_hugging_face(path, extra_tokens)
@@ -208,6 +232,11 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
+def _added_tokens(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    tokens = settings.get("added_tokens_decoder", {})
+    return [tokens[number] for number in sorted(tokens, key=int)]
+
+
 def _load_hugging_face(path: Path, extra_tokens: Sequence[str]) -> Tokenizer:
     folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
     if not file.is_file():
@@ -221,7 +250,7 @@ def _load_hugging_face(path: Path, extra_tokens: Sequence[str]) -> Tokenizer:
     except Exception as error:  # The library raises nothing narrower.
         raise UserError(f"{file} is not a tokenizer.json ({error}). Name the model's folder instead.") from None
     settings = _read_settings(folder)
-    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+    for token in _added_tokens(settings):
         if backend.token_to_id(token["content"]) is None:
             backend.add_tokens([tokenizers.AddedToken(**token)])
     usual = (token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None)
