@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.model.bands import BAND, BandedAttention, bands
+from megatron_lite.model.cpu import prefers_onednn
+
 # torch 2.11 takes grouped heads as they come; later releases want to be told.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 
@@ -37,11 +40,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
         return query + key[:, :0] + value[:, :0]
     length = query.shape[0] // spans.rows
     window = window if window is not None and window < length else None
-    if spans.documents is None and window is None:
+    if spans.documents is None and window is None and not _banded_is_faster(query, length, dropout):
         return _attend_rows(*(part.unflatten(0, (spans.rows, length)) for part in (query, key, value)), None, dropout)
     if spans.edges is not None:
         return _attend_flash(query, key, value, spans.edges, length, window)
-    return _attend_each(query, key, value, spans.documents or [length] * spans.rows, window, dropout)
+    stretches = (part.split(spans.documents or length) for part in (query, key, value))
+    return torch.cat([_attend_stretch(q, k, v, window, dropout) for q, k, v in zip(*stretches, strict=True)])
 
 
 def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -62,24 +66,19 @@ def _attend_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, long
     return varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach, **_GROUPED_HEADS)
 
 
-def _attend_each(
-    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], window: int | None, dropout: float
-) -> Tensor:
-    mixed = []
-    for parts in zip(*(part[None].split(lengths, dim=1) for part in (query, key, value)), strict=True):
-        if window is None or parts[0].shape[1] <= window:
-            mixed.append(_attend_rows(*parts, None, dropout))
-        else:
-            mixed += _attend_bands(*parts, window, dropout)
-    return torch.cat(mixed)
+def _banded_is_faster(query: Tensor, length: int, dropout: float) -> bool:
+    applies = query.is_cpu and query.dtype == torch.float32 and not dropout and not torch.compiler.is_compiling()
+    return applies and length >= 2 * BAND and prefers_onednn()
 
 
-def _attend_bands(query: Tensor, key: Tensor, value: Tensor, window: int, dropout: float) -> list[Tensor]:
-    """Each block of queries meets only the keys that it can reach."""
-    mixed, block = [], min(max(window, 64), 512)
-    for start in range(0, query.shape[1], block):
-        first, stop = max(start - window + 1, 0), min(start + block, query.shape[1])
-        allowed = query.new_ones(stop - start, stop - first, dtype=torch.bool)
-        allowed = allowed.tril(start - first).triu(start - first - window + 1)
-        mixed.append(_attend_rows(query[:, start:stop], key[:, first:stop], value[:, first:stop], allowed, dropout))
-    return mixed
+def _attend_stretch(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
+    if _banded_is_faster(query, len(query), dropout):
+        return BandedAttention.apply(query, key, value, window)
+    if window is None or len(query) <= window:
+        return _attend_rows(query[None], key[None], value[None], None, dropout)
+    return torch.cat(
+        [
+            _attend_rows(query[None, rows], key[None, columns], value[None, columns], mask, dropout)
+            for rows, columns, mask in bands(query, window, 4 * BAND)
+        ]
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Below this many multiplications, preparing a oneDNN primitive costs more than it gains.
 _ONEDNN_FROM = 2**21
+_CACHED_ELEMENTS = 2**21
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -30,6 +31,16 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if large and left.is_cpu and left.dtype == torch.float32 and prefers_onednn():
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add to an fp32 total. Where the product needs a tensor of its own, that is kept small enough for the cache."""
+    if left.dtype == total.dtype and not prefers_onednn():
+        total.addmm_(left, right)
+        return
+    rows = max(_CACHED_ELEMENTS // max(total.shape[1], 1), 512)
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        part.add_(matmul(factor, right))
 
 
 def tune_allocator() -> None:

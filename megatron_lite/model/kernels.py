@@ -63,7 +63,7 @@ class Kernels:
     def add_weight_gradient(self, total: Tensor, gradient: Tensor, inputs: Tensor) -> None:
         """Add `gradient.T @ inputs` to an fp32 total."""
         if total.is_cpu:
-            total.add_(cpu.matmul(gradient.T, inputs))
+            cpu.add_product(total, gradient.T, inputs)
         elif total.is_cuda and inputs.dtype != total.dtype:
             torch.addmm(total, gradient.T, inputs, torch.float32, out=total)
         else:

@@ -1,4 +1,4 @@
-"""Parameters in flat buffers, so that one collective serves a whole block and data-parallel ranks can share it evenly."""
+"""Parameters in flat buffers, so that one collective serves a whole block and its ranks can share it evenly."""
 
 import math
 from collections.abc import Iterator

@@ -97,7 +97,7 @@ class Head:
         return matmul(of_logits, self.table.weight), terms
 
     def _score(self, inputs: Tensor, rows: Tensor, here: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """What the softmax keeps; then, as columns, this rank's log normalizer, the whole one, and the label's logit."""
+        """What the softmax keeps; then, as columns: this rank's log normalizer, the whole one, the label's logit."""
         logits = self.softmax.logits(inputs, self.table.weight)
         target = torch.where(here, logits.gather(1, rows[:, None]).float(), 0)
         kept, own_normalizer = self.softmax.normalize(logits)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.architecture import Architecture
+from megatron_lite.architecture import Architecture, Shape
 from megatron_lite.errors import UserError
 from megatron_lite.layout import Kind, Piece
 from megatron_lite.model import cpu
@@ -27,6 +27,8 @@ from megatron_lite.parallel.stage import Stage, Trace
 from megatron_lite.parallel.vocabulary import Head
 from megatron_lite.settings import StepSettings, TensorRole
 from megatron_lite.train.optimizer import Optimizer
+
+Finish = Callable[[Head, Tensor, MicroBatch], Tensor]
 
 
 class StepResult(NamedTuple):
@@ -126,25 +128,28 @@ class ParallelModel:
         total, weight = self.groups.world.sum(sums).tolist()
         return total / weight if weight else math.nan
 
+    def token_losses(self, tokens: np.ndarray) -> Tensor:
+        """[rows, length + 1] tokens give [rows, length] losses, in fp32 on every rank's CPU."""
+        return self._per_token(tokens, lambda head, hidden, batch: head.losses(hidden, batch.labels).cpu(), ())
+
     def logits(self, tokens: np.ndarray) -> Tensor:
         """[rows, length] tokens give [rows, length, vocabulary] logits, in fp32 on every rank's CPU."""
-        rows, length = tokens.shape
-        batches = self.batcher.cut(np.pad(tokens, ((0, 0), (0, 1))), None)
-        found = self._infer(batches, lambda head, hidden, batch: head.logits(hidden).cpu(), ema=False)
-        if self.stage.head is None:
-            logits = torch.empty(rows, length, self.architecture.vocab_size)
-        else:
-            pairs = zip(batches, found, strict=True)
-            logits = torch.cat([some.unflatten(0, (batch.spans.rows, -1))[:, :length] for batch, some in pairs])
-        return self.groups.pp.broadcast(logits, self.groups.pp.size - 1)
+        labelled, shape = np.pad(tokens, ((0, 0), (0, 1))), (self.architecture.vocab_size,)
+        return self._per_token(labelled, lambda head, hidden, batch: head.logits(hidden).cpu(), shape)
 
     def weight_norm(self, roles: tuple[TensorRole, ...] | None = None) -> float:
         """Of the tensors with these roles, or of all."""
         return math.sqrt(self.groups.world.sum(self.optimizer.squared_weight_norm(roles)).item())
 
-    def _infer(
-        self, batches: list[MicroBatch], finish: Callable[[Head, Tensor, MicroBatch], Tensor], ema: bool
-    ) -> list[Tensor]:
+    def _per_token(self, tokens: np.ndarray, finish: Finish, shape: Shape) -> Tensor:
+        batches, length = self.batcher.cut(tokens, None), tokens.shape[1] - 1
+        result = torch.empty(len(tokens), length, *shape)
+        found = self._infer(batches, finish, ema=False)
+        for rows, some in zip(result.split(self.settings.micro_batch_size), found, strict=False):
+            rows.copy_(some.unflatten(0, (len(rows), -1))[:, :length])
+        return self.groups.pp.broadcast(result, self.groups.pp.size - 1)
+
+    def _infer(self, batches: list[MicroBatch], finish: Finish, ema: bool) -> list[Tensor]:
         """What `finish` makes of each micro-batch, on the last stage; on the others, nothing."""
         results = []
 

@@ -1,0 +1,64 @@
+"""Each way of computing attention, against the definition with a full mask."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.attention.varlen
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_lite.model import attention
+from megatron_lite.model.attention import Spans, attend
+
+
+def by_definition(query, key, value, lengths, window):
+    stretch = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
+    allowed = (stretch[:, None] == stretch) & (distance >= 0) & (distance < (window or len(query)))
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), value)
+
+
+def heads(tokens, size=16):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(tokens, count, size, generator=generator, requires_grad=True) for count in (6, 2, 2)]
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 70, 300])
+@pytest.mark.parametrize("documents", [None, [1, 9, 590, 290, 310]])
+def test_values_and_gradients(documents, window, onednn, monkeypatch):
+    monkeypatch.setattr(attention, "prefers_onednn", lambda: onednn)
+    inputs = heads(1200)
+    found = attend(*inputs, Spans(2, documents, None), window, 0.0)
+    expected = by_definition(*inputs, documents or [600, 600], window)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    direction = torch.randn(found.shape, generator=torch.Generator().manual_seed(1))
+    gradients = [torch.autograd.grad(mixed, inputs, direction) for mixed in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("documents", "window", "share"), [([32] * 128, None, 32 / 4096), (None, 64, 576 / 4096)])
+def test_work_that_a_mask_would_remove_is_skipped(documents, window, share):
+    def flops(spans, window):
+        with FlopCounterMode(display=False) as counter:
+            attend(*(part.to("meta") for part in heads(4096)), spans, window, 0.0)
+        return counter.get_total_flops()
+
+    assert 0 < flops(Spans(1, documents, None), window) <= share * flops(Spans(1, None, None), None)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_attention_is_asked_for_the_same_thing(window, monkeypatch):
+    """The kernel is replaced by its documented meaning: a query reaches `left` keys back, within its stretch."""
+
+    def kernel(query, key, value, edges, key_edges, longest, longest_keys, causal, scale, reach, *rest):
+        lengths, (left, right) = np.diff(edges).tolist(), reach
+        assert (edges.dtype, right, scale) == (torch.int32, 0, None)
+        assert key_edges is edges and min(longest, longest_keys) >= max(lengths)
+        return by_definition(query, key, value, lengths, None if left < 0 else left + 1), None, None
+
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
+    inputs, documents = heads(40), [3, 17, 20]
+    found = attend(*inputs, Spans(2, documents, torch.tensor([0, 3, 20, 40], dtype=torch.int32)), window, 0.0)
+    torch.testing.assert_close(found, attend(*inputs, Spans(2, documents, None), window, 0.0))
