@@ -4,6 +4,8 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+_CHOICES_SHOWN = 30
+
 
 class UserError(Exception):
     """A mistake in flags, a recipe or an input file. The message says what, where and how to fix it."""
@@ -29,7 +31,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{close[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
+    more = f" and {len(names) - _CHOICES_SHOWN} more" if len(names) > _CHOICES_SHOWN else ""
+    return f"Choose from: {', '.join(names[:_CHOICES_SHOWN])}{more}." if names else "There is nothing to choose from."
 
 
 def warn(message: str) -> None:

@@ -23,6 +23,10 @@ class TextScores(msgspec.Struct, frozen=True, kw_only=True):
     tokens: list[int]
     bytes: list[int]
 
+    def __post_init__(self) -> None:
+        if not len(self.nats) == len(self.tokens) == len(self.bytes) or min(sum(self.tokens), sum(self.bytes)) < 1:
+            raise ValueError("a set needs tokens, and the same number of entries in each list")
+
     @property
     def loss(self) -> float:
         return sum(self.nats) / sum(self.tokens)

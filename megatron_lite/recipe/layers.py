@@ -48,6 +48,11 @@ class Layers:
             key = key[:-1]
         return self.origins[key]
 
+    def add(self, tree: Tree, origin: Origin) -> None:
+        self.origins[()] = origin
+        for name, value in tree.items():
+            self.put(self.tree, (name,), value, origin)
+
     def put(self, holder: Any, key: Key, value: Any, origin: Origin) -> None:
         """Tables merge key by key. Anything else, lists included, is replaced."""
         name = key[-1]
@@ -76,13 +81,13 @@ def dotted(key: Key) -> str:
 
 def read_layers(file: Path, overrides: Sequence[str]) -> Layers:
     layers = Layers()
-    _add_file(layers, file, ())
+    add_file(layers, file)
     for override in overrides:
         _add_override(layers, override)
     return layers
 
 
-def _add_file(layers: Layers, file: Path, children: tuple[Path, ...]) -> None:
+def add_file(layers: Layers, file: Path, children: tuple[Path, ...] = ()) -> None:
     if file.resolve() in children:
         raise UserError(f"{children[-1]} extends {file}, which leads back to it. Remove one `extends`.")
     origin = Origin(read_text(file), file)
@@ -100,10 +105,8 @@ def _add_file(layers: Layers, file: Path, children: tuple[Path, ...]) -> None:
         path = file.parent / os.path.expanduser(str(base))
         if not path.is_file():
             raise UserError(f"{origin.locate(('extends',))}: there is no file {path}. Paths start from this file.")
-        _add_file(layers, path, (*children, file.resolve()))
-    layers.origins[()] = origin
-    for name, value in ({"name": file.stem} | tree).items():
-        layers.put(layers.tree, (name,), value, origin)
+        add_file(layers, path, (*children, file.resolve()))
+    layers.add({"name": file.stem} | tree, origin)
 
 
 def _add_override(layers: Layers, override: str) -> None:

@@ -39,10 +39,11 @@ def recipe_from(layers: Layers) -> Recipe:
 
 
 def recipe_toml(recipe: Recipe) -> str:
-    """The recipe in one file, with its defaults written out."""
+    """The recipe as one file that needs no other recipe, with its defaults written out."""
     import tomli_w
 
     tree = _without_none(msgspec.to_builtins(recipe))
+    tree.get("parent", {}).pop("recipe", None)
     if root := recipe.data.root:
         # Relative again, so that the root can still be moved.
         for source in [*tree["sources"].values(), *tree["validation"]["sets"].values()]:

@@ -1,0 +1,93 @@
+"""`megatron-lite eval`: held-out loss and multiple-choice accuracy."""
+
+import math
+import statistics
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_lite.cli.named import split_named
+from megatron_lite.errors import UserError
+from megatron_lite.evaluate.results import Results, write_results
+from megatron_lite.settings import Precision
+from megatron_lite.tables import format_table
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A checkpoint, a Hugging Face folder or a hub name.")],
+    text: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="A held-out set, in any form that `prepare` reads.")
+    ] = None,
+    task: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A multiple-choice task of lm-eval.")] = None,
+    task_dir: Annotated[Path | None, typer.Option(help="A folder with your own tasks' YAML files.")] = None,
+    shots: Annotated[
+        int | None, typer.Option(min=0, help="Examples before each question.  [default: the task's]")
+    ] = None,
+    seq_length: Annotated[
+        int | None, typer.Option(min=1, help="[default: 2048, or the model's limit if lower]")
+    ] = None,
+    ema: Annotated[bool, typer.Option("--ema", help="Score the moving average of the weights.")] = False,
+    precision: Annotated[Precision | None, typer.Option(help="[default: bf16 on a GPU, fp32 on a CPU]")] = None,
+    tp: Annotated[int, typer.Option(min=1, help="Spread the model over this many GPUs.")] = 1,
+    to: Annotated[Path | None, typer.Option(help="Write every score here, for `compare` and `ladder --fit`.")] = None,
+) -> None:
+    """Give a model's loss, perplexity and bits per byte on named sets, and its accuracy on tasks."""
+    if not text and not task:
+        raise UserError("there is nothing to score. Give --text NAME=FILE or --task NAME.")
+    if not task and (task_dir or shots is not None):
+        raise UserError("--task-dir and --shots have no effect without --task. Name a task.")
+    texts: dict[str, list[str]] = {}
+    for name, path in map(split_named, text or ()):
+        texts.setdefault(name, []).append(path)
+
+    def run_here() -> None:
+        from megatron_lite.evaluate.run import Evaluation, evaluate
+        from megatron_lite.layout import Layout
+        from megatron_lite.parallel.groups import connect
+        from megatron_lite.train.failures import first_error_only
+
+        asked = Evaluation(
+            model=model,
+            texts=texts,
+            tasks=task or (),
+            task_folder=task_dir,
+            shots=shots,
+            seq_length=seq_length,
+            ema=ema,
+            precision=precision,
+        )
+        with first_error_only(), connect(Layout(tp=tp)) as groups:
+            results = evaluate(asked, groups)
+            if groups.world.rank == 0:
+                print(_tables(results))
+                if to:
+                    write_results(to, results)
+
+    if tp == 1:
+        return run_here()
+    from megatron_lite.train.launch import launch
+
+    return launch(sys.argv[1:], tp, tp, run_here)
+
+
+def _tables(results: Results) -> str:
+    texts = [
+        [name, f"{sum(text.tokens):,}", f"{text.loss:.4f}", f"{text.perplexity:.2f}", f"{text.bits_per_byte:.4f}"]
+        for name, text in results.texts.items()
+    ]
+    tasks = [
+        [name, metric, len(scores), f"{statistics.fmean(scores):.4f}", _standard_error(scores)]
+        for name, task in results.tasks.items()
+        for metric, scores in task.metrics.items()
+    ]
+    tables = (
+        (["set", "tokens", "loss", "perplexity", "bits per byte"], texts),
+        (["task", "metric", "questions", "value", "standard error"], tasks),
+    )
+    return "\n\n".join(format_table(header, rows) for header, rows in tables if rows)
+
+
+def _standard_error(scores: list[float]) -> str:
+    return f"{statistics.stdev(scores) / math.sqrt(len(scores)):.4f}" if len(scores) > 1 else ""

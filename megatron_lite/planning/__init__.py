@@ -1,0 +1,1 @@
+"""Questions about a run that need neither data nor a GPU."""

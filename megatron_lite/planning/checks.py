@@ -1,0 +1,170 @@
+"""The mistakes that preflight warns of. Each has been made in a published run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from megatron_lite.data.blending import normalise
+from megatron_lite.planning.lineage import Run
+from megatron_lite.recipe.differences import differences
+from megatron_lite.recipe.spec import Check
+from megatron_lite.recipe.units import format_count
+
+# Of the higher rate.
+_JUMP = 0.25
+# Of the target.
+_MISSED_SHARE = 0.05
+# Of the highest rate.
+_DEEP_DECAY = 0.02
+# The published blow-up came in a cooldown far longer than this; short anneals to 0 are routine.
+_LONG_RUN_TOKENS = 10**11
+# These belong to one run, so a child is not expected to repeat them.
+_NOT_INHERITED = ("data.root", "data.tokenizer", "data.cache", "data.remap", "data.skip_steps")
+
+
+@dataclass(frozen=True)
+class Finding:
+    recipe: str
+    check: Check
+    message: str
+
+
+def findings(run: Run) -> list[Finding]:
+    wanted = {name: check for name, check in _CHECKS.items() if name not in run.recipe.preflight.allow}
+    return [Finding(run.name, name, message) for name, check in wanted.items() for message in check(run)]
+
+
+def _never_drawn(run: Run) -> Iterator[str]:
+    windows = list(run.windows(run.schedule.steps))
+    for start, _ in run.timeline.mixes:
+        if start >= run.schedule.steps:
+            yield f"a mix starts at step {start}, but the run ends at {run.schedule.steps}. Check the unit of `start`."
+    for name in dict.fromkeys(name for window in windows for name in window.weights):
+        if not run.drawn(name):
+            yield f"'{name}' has a weight, but too small a one for a single sample in this run. Raise it."
+    for name in run.recipe.sources:
+        # A base that several recipes extend may well list sources that only some of them use.
+        origins = (run.layers.origins.get(("sources", name, key)) for key in ("path", "tokens"))
+        declared_here = any(origin and origin.file == run.file for origin in origins)
+        if declared_here and name not in run.sizes and not any(name in stage.weights for stage in run.recipe.mix):
+            yield f"'{name}' is in no mix, so it is never drawn. Give it a weight, if only 0."
+
+
+def _repeats(run: Run) -> Iterator[str]:
+    for name, source in run.recipe.sources.items():
+        if source.max_passes is not None and run.drawn(name) and run.passes(name) > source.max_passes:
+            yield (
+                f"'{name}' comes to {run.passes(name):.2f} passes, above its limit of {source.max_passes:g}. "
+                "Lower its weight."
+            )
+
+
+def _group_shares(run: Run) -> Iterator[str]:
+    for window in run.windows(run.schedule.steps):
+        shares, sources = normalise(window.weights), run.recipe.sources
+        for group, target in run.recipe.mix[window.index].targets.items():
+            share = sum(share for name, share in shares.items() if name in sources and sources[name].group == group)
+            if abs(share - target) > _MISSED_SHARE * target:
+                yield f"the group '{group}' gets {share:.1%} of the mix, against a target of {target:.1%}."
+
+
+def _rate_jumps(run: Run) -> Iterator[str]:
+    schedule = run.schedule
+    stretches = [stretch for stretch in schedule.stretches if stretch.first < min(stretch.last, schedule.steps)]
+    for before, after in pairwise(stretches):
+        ended = before.end if before.segment.shape != "inverse_sqrt" else schedule.rate(int(before.last) - 1)
+        if after.first > run.start.clock and _is_jump(ended, after.start):
+            yield f"the rate jumps from {ended:.3g} to {after.start:.3g} at step {float(after.first):.0f}."
+    reached = run.parent.progress if run.parent else None
+    if not (run.parent and reached and reached.rate is not None):
+        return
+    first, last = schedule.rate(run.start.clock), reached.rate
+    if not run.start.clock and stretches:
+        first = stretches[0].start
+        if stretches[0].segment.shape == "warmup" and first < last:
+            return
+    # A short decay takes a large last step to its floor, which is where a child may well begin.
+    following = run.parent.run.schedule.rate(reached.clock) if run.parent.run else last
+    if _is_jump(last, first) and _is_jump(following, first):
+        yield (
+            f"the rate jumps from {last:.3g} in {run.parent.name} to {first:.3g}. "
+            "Begin with a warmup whose `start` is 'parent'."
+        )
+
+
+def _is_jump(before: float, after: float) -> bool:
+    return abs(after - before) > _JUMP * max(before, after)
+
+
+def _fork_step(run: Run) -> Iterator[str]:
+    if not (run.parent and run.recipe.parent):
+        return
+    if run.parent.problem:
+        yield f"the parent cannot be read: {run.parent.problem}"
+    parent, step = run.parent.run, run.recipe.parent.step
+    if parent is None or step is None:
+        return
+    saves = parent.recipe.checkpoints
+    intervals = [parent.schedule.steps_in(every) for every in (saves.every, saves.ephemeral_every) if every]
+    if not parent.start.step < step <= parent.end.step:
+        yield (
+            f"{parent.name} never reaches step {step}: it runs from {parent.start.step} to {parent.end.step}. "
+            "Name another parent or step."
+        )
+    elif step not in (parent.end.step, *saves.protect) and all(step % every for every in intervals if every):
+        yield f"{parent.name} saves nothing at step {step}. Add the step to its `checkpoints.protect`."
+
+
+def _no_parent(run: Run) -> Iterator[str]:
+    parent = run.recipe.parent
+    if parent and not (parent.checkpoint or parent.recipe):
+        yield "this is a continuation, but [parent] names neither a `checkpoint` nor a `recipe`."
+    elif not parent and run.schedule.stretches[0].segment.shape != "warmup":
+        yield (
+            f"this starts at a rate of {run.schedule.rate(0):.3g} with no warmup, like a continuation, "
+            "but it has no [parent] and so trains random weights."
+        )
+
+
+def _changed_by_default(run: Run) -> Iterator[str]:
+    if run.parent and run.parent.recipe:
+        for change in differences(run.parent.recipe, run.recipe):
+            matters = change.is_under("optimizer", "data") and not change.is_under(*_NOT_INHERITED)
+            if matters and not run.is_written(change.key):
+                yield f"{change}, only because this recipe leaves it to the default. State the value that is meant."
+
+
+def _changed_model(run: Run) -> Iterator[str]:
+    if run.parent and run.parent.architecture:
+        for change in differences(run.parent.architecture, run.architecture, "model"):
+            if not change.is_under("model.family", "model.max_positions"):
+                yield f"{change}: the weights of {run.parent.name} were trained for the first."
+
+
+def _cut_cycle(run: Run) -> Iterator[str]:
+    if run.recipe.learning_rate.repeat and (rest := run.schedule.steps % run.schedule.horizon):
+        yield f"the run ends {rest} steps into a cycle of {run.schedule.horizon}, before its rate has come down."
+
+
+def _deep_decay(run: Run) -> Iterator[str]:
+    highest = max(max(stretch.start, stretch.end) for stretch in run.schedule.stretches)
+    tokens, last = run.end.tokens - run.start.tokens, run.schedule.rate(run.schedule.steps)
+    if not run.recipe.optimizer.z_loss and tokens >= _LONG_RUN_TOKENS and last < _DEEP_DECAY * highest:
+        yield (
+            f"the rate falls to {last / highest:.1%} of its peak over {format_count(tokens)} tokens with no z-loss, "
+            "which can blow the output head up. Set optimizer.z_loss = 1e-4."
+        )
+
+
+_CHECKS: dict[Check, Callable[[Run], Iterator[str]]] = {
+    "no-parent": _no_parent,
+    "fork-step": _fork_step,
+    "default-changed": _changed_by_default,
+    "model-changed": _changed_model,
+    "rate-jump": _rate_jumps,
+    "cut-cycle": _cut_cycle,
+    "deep-decay": _deep_decay,
+    "never-drawn": _never_drawn,
+    "repeats": _repeats,
+    "group-share": _group_shares,
+}

@@ -1,0 +1,162 @@
+"""What a run will come to, as plain data for preflight's text and JSON."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from megatron_lite.costs import flops_per_token, memory_per_rank
+from megatron_lite.errors import UserError
+from megatron_lite.layout import Layout
+from megatron_lite.planning.checks import Finding, findings
+from megatron_lite.planning.lineage import Run
+from megatron_lite.recipe.compute import step_settings
+from megatron_lite.recipe.differences import Difference, differences
+from megatron_lite.recipe.spec import CARRIED
+
+GIGABYTE = 10**9
+
+
+@dataclass(frozen=True)
+class SourceUse:
+    name: str
+    share: float
+    tokens: int
+    size: int
+    size_is_declared: bool
+    passes: float
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Where a stage begins, in the three units that get mixed up."""
+
+    what: str
+    step: int
+    samples: int
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    name: str
+    first_step: int
+    last_step: int
+    tokens: int
+    total_tokens: int
+    parent: str | None
+    kept: list[str]
+    parent_rate: float | None
+    first_rate: float
+    last_rate: float
+    parameters: int | None
+    flops: int | None
+    layout: Layout
+    # Bytes on the GPU that needs most, by use.
+    memory: dict[str, int]
+    boundaries: list[Boundary]
+    sources: list[SourceUse]
+    changes: list[Difference]
+    defaults: dict[str, object]
+    warnings: list[Finding]
+
+
+def forecast(run: Run, gpus: int | None = None, gpu_gigabytes: float | None = None) -> Forecast:
+    recipe, model, parent = run.recipe, run.architecture, run.parent
+    tokens, layout = run.end.tokens - run.start.tokens, _layout(run, gpus)
+    memory = _memory(run, layout)
+    warnings = findings(run)
+    needed = sum(memory.values()) / GIGABYTE
+    if gpu_gigabytes and needed > gpu_gigabytes and "memory" not in recipe.preflight.allow:
+        advice = "Use more GPUs, a higher compute.tp or compute.pp, or compute.recompute."
+        warnings.append(Finding(run.name, "memory", f"{layout} needs {needed:.3g} GB on each GPU. {advice}"))
+    return Forecast(
+        name=run.name,
+        first_step=run.start.step,
+        last_step=run.end.step,
+        tokens=tokens,
+        total_tokens=run.end.tokens,
+        parent=parent.name if parent else None,
+        kept=[part for part in CARRIED if recipe.parent and recipe.parent.keeps(part)],
+        parent_rate=parent.progress.rate if parent and parent.progress else None,
+        first_rate=run.schedule.rate(run.start.clock),
+        last_rate=run.schedule.rate(run.schedule.steps - 1),
+        parameters=model.parameter_count() if model else None,
+        flops=tokens * flops_per_token(model, recipe.data.seq_length) if model else None,
+        layout=layout,
+        memory=memory,
+        boundaries=_boundaries(run),
+        sources=_sources(run),
+        changes=_changes(run),
+        defaults=_defaults(run),
+        warnings=warnings,
+    )
+
+
+def _batch_sizes(run: Run) -> list[int]:
+    later = [size for start, size in run.schedule.batch_stages if run.start.clock < start < run.schedule.steps]
+    return [run.schedule.batch_size(run.start.clock), *later]
+
+
+def _layout(run: Run, gpus: int | None) -> Layout:
+    compute = run.recipe.compute
+    copies, rest = divmod(gpus or compute.tp * compute.pp, compute.tp * compute.pp)
+    if rest:
+        raise UserError(f"{run.file}: --gpus {gpus} is not a multiple of compute.tp x compute.pp. Change one of them.")
+    for size in _batch_sizes(run):
+        if size % (copies * compute.micro_batch):
+            raise UserError(
+                f"{run.file}: a batch of {size} cannot be shared out in micro-batches of {compute.micro_batch} "
+                f"among {copies} data-parallel rank(s). Change one of the three."
+            )
+    return Layout(compute.tp, compute.pp, copies)
+
+
+def _memory(run: Run, layout: Layout) -> dict[str, int]:
+    if run.architecture is None:
+        return {}
+    micro_batches = max(_batch_sizes(run)) // (layout.dp * run.recipe.compute.micro_batch)
+    settings, length = step_settings(run.recipe), run.recipe.data.seq_length
+    return memory_per_rank(run.architecture, layout, settings, length, micro_batches)._asdict()
+
+
+def _boundaries(run: Run) -> list[Boundary]:
+    schedule = run.schedule
+    starts = [(start, f"batch of {size}") for start, size in schedule.batch_stages]
+    starts += [(start, f"mix {index}") for index, (start, _) in enumerate(schedule.mix_stages)]
+    for stretch in schedule.stretches:
+        starts.append((int(stretch.first), f"{stretch.segment.shape} rate, {stretch.start:.4g} to {stretch.end:.4g}"))
+    found = []
+    for clock, what in sorted(starts, key=lambda entry: entry[0]):
+        if run.start.clock <= clock < schedule.steps:
+            reached = run.progress_at(clock)
+            found.append(Boundary(what, reached.step, reached.samples, reached.tokens))
+    return found
+
+
+def _sources(run: Run) -> list[SourceUse]:
+    samples, length = run.end.samples - run.start.samples, run.recipe.data.seq_length
+    return [
+        SourceUse(
+            name, run.drawn(name) / samples, run.drawn(name) * length, size.tokens, size.declared, run.passes(name)
+        )
+        for name, size in run.sizes.items()
+    ]
+
+
+def _changes(run: Run) -> list[Difference]:
+    if not (run.parent and run.parent.recipe):
+        return []
+    old = msgspec.structs.replace(run.parent.recipe, model=run.parent.architecture, name=run.name, parent=None)
+    return differences(old, msgspec.structs.replace(run.recipe, model=run.architecture, parent=None))
+
+
+def _defaults(run: Run) -> dict[str, object]:
+    """The settings of the model and the optimizer that nobody chose."""
+    own_model = run.recipe.model and not run.is_written("model.preset")
+    tables = {"optimizer": run.recipe.optimizer} | ({"model": run.recipe.model} if own_model else {})
+    settings = {
+        f"{table}.{key}": value
+        for table, struct in tables.items()
+        for key, value in msgspec.to_builtins(struct).items()
+    }
+    return {key: value for key, value in settings.items() if not run.is_written(key)}

@@ -1,0 +1,210 @@
+"""Recipes followed back to their parents, and played through without data or a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from megatron_lite.architecture import Architecture
+from megatron_lite.checkpoint.folders import read_description
+from megatron_lite.data.blending import skip, with_weights
+from megatron_lite.data.mixes import drawn_sources
+from megatron_lite.data.sources import TokenSet
+from megatron_lite.data.timeline import Timeline, lay_out
+from megatron_lite.data.token_files import AbsentTokens
+from megatron_lite.errors import UserError
+from megatron_lite.progress import Progress
+from megatron_lite.recipe.inherit import inherited_progress
+from megatron_lite.recipe.layers import Layers, read_layers
+from megatron_lite.recipe.load import recipe_from
+from megatron_lite.recipe.spec import Parent, Recipe, Source
+from megatron_lite.recipe.units import parse_count
+from megatron_lite.schedule import Schedule
+
+
+class Size(NamedTuple):
+    tokens: int
+    samples: float
+    declared: bool
+
+
+class Window(NamedTuple):
+    """The part of a mix stage that a run goes through."""
+
+    index: int
+    first: int
+    stop: int
+    weights: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handoff:
+    """What is known of a parent at the fork: from its recipe, played through, or from its checkpoint."""
+
+    name: str
+    run: "Run | None" = None
+    recipe: Recipe | None = None
+    architecture: Architecture | None = None
+    progress: Progress | None = None
+    # Why the checkpoint could not be read.
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Run:
+    file: Path
+    layers: Layers
+    recipe: Recipe
+    parent: Handoff | None
+    architecture: Architecture | None
+    sizes: dict[str, Size]
+    timeline: Timeline
+    start: Progress
+
+    @property
+    def name(self) -> str:
+        return self.recipe.name
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.timeline.schedule
+
+    @cached_property
+    def end(self) -> Progress:
+        return self.progress_at(self.schedule.steps)
+
+    def clock_at(self, step: int) -> int:
+        return step - self.start.step + self.start.clock
+
+    def windows(self, stop: int) -> Iterator[Window]:
+        mixes = self.timeline.mixes
+        for index, (first, weights) in enumerate(mixes):
+            last = min(stop, mixes[index + 1][0]) if index + 1 < len(mixes) else stop
+            if (first := max(first, self.start.clock)) < last:
+                yield Window(index, first, last, weights)
+
+    def progress_at(self, clock: int) -> Progress:
+        """With the trainer's own sampler, so the cursors are those that training will reach."""
+        before, position = self.schedule.samples_before, self.start.train
+        for window in self.windows(clock):
+            count = before(window.stop) - before(window.first)
+            # Megatron's rule would have to be replayed, and differs from ours by a sample or two.
+            position = skip(with_weights(position, window.weights), count, megatron=False)
+        samples = before(clock) - before(self.start.clock)
+        return replace(
+            self.start,
+            step=self.start.step + clock - self.start.clock,
+            clock=clock,
+            rate=self.schedule.rate(max(clock - 1, 0)),
+            samples=self.start.samples + samples,
+            tokens=self.start.tokens + samples * self.recipe.data.seq_length,
+            train=position,
+        )
+
+    def drawn(self, source: str) -> int:
+        """Samples, in this run alone."""
+        return self.end.train.cursors.get(source, 0) - self.start.train.cursors.get(source, 0)
+
+    def passes(self, source: str) -> float:
+        """With those of the ancestors whose cursors were kept."""
+        return self.end.train.cursors.get(source, 0) / self.sizes[source].samples
+
+    def is_written(self, key: str) -> bool:
+        """Whether a file or an override states this dotted key, as opposed to a default."""
+        return tuple(key.split(".")) in self.layers.origins
+
+
+def play_through(files: Sequence[Path], overrides: Sequence[str] = ()) -> list[Run]:
+    """The runs of these recipes and of their ancestors, parents first. Ancestors get only the overrides of `data`."""
+    runs: dict[Path, Run] = {}
+    named = {file.resolve() for file in files}
+
+    def visit(file: Path, children: tuple[Path, ...]) -> Run:
+        key = file.resolve()
+        if key in children:
+            raise UserError(f"{file} is its own ancestor. Correct `parent.recipe`, which `extends` passes on too.")
+        if key not in runs:
+            layers = read_layers(file, [text for text in overrides if key in named or text.startswith("data.")])
+            recipe, handoff = recipe_from(layers), None
+            if parent := recipe.parent:
+                handoff = _from_checkpoint(parent)
+                if parent.recipe and handoff.architecture is None:
+                    handoff = _from_run(visit(Path(parent.recipe), (*children, key)), parent.step)
+            try:
+                runs[key] = _run(file, layers, recipe, handoff)
+            except UserError as error:
+                raise UserError(f"{file}: {error}") from None
+        return runs[key]
+
+    for file in files:
+        visit(file, ())
+    return list(runs.values())
+
+
+def _from_checkpoint(parent: Parent) -> Handoff:
+    if parent.checkpoint is None:
+        return Handoff(name="nothing")
+    try:
+        description = read_description(parent.checkpoint, parent.step)
+    except UserError as error:
+        return Handoff(name=parent.checkpoint, problem=str(error))
+    if description is None:
+        return Handoff(name=parent.checkpoint)
+    stored = description.training.get("recipe")
+    return Handoff(
+        name=parent.checkpoint,
+        recipe=stored and msgspec.convert(stored, Recipe),
+        architecture=description.architecture,
+        progress=description.progress,
+    )
+
+
+def _from_run(run: Run, step: int | None) -> Handoff:
+    # A step that the parent never reaches is reported by a check; its schedule is extended so that the rest can be.
+    progress = run.end if step is None else run.progress_at(max(run.clock_at(step), run.start.clock))
+    return Handoff(name=run.name, run=run, recipe=run.recipe, architecture=run.architecture, progress=progress)
+
+
+def _run(file: Path, layers: Layers, recipe: Recipe, parent: Handoff | None) -> Run:
+    architecture = recipe.model or (parent.architecture if parent else None)
+    if architecture is None and parent is None:
+        raise UserError("the recipe names no model. Give [model] to train from scratch, or a [parent].")
+    reached = (parent and parent.progress) or Progress()
+    start = inherited_progress(recipe.parent, reached) if recipe.parent else Progress()
+    sizes = {name: _size(name, source, recipe) for name, source in drawn_sources(recipe).items()}
+    parameters = architecture.compute_parameter_count() if architecture else None
+    timeline = lay_out(recipe, {name: size.samples for name, size in sizes.items()}, parameters, reached.rate)
+    if start.clock >= timeline.schedule.steps:
+        raise UserError(
+            f"the parent's clock is kept and stands at {start.clock}, so a length of '{recipe.length}' leaves nothing "
+            "to train. Count the parent's steps in, or choose the preset 'phase'."
+        )
+    return Run(
+        file=file,
+        layers=layers,
+        recipe=recipe,
+        parent=parent,
+        architecture=architecture,
+        sizes=sizes,
+        timeline=timeline,
+        start=start,
+    )
+
+
+def _size(name: str, source: Source, recipe: Recipe) -> Size:
+    try:
+        found = TokenSet(name, source, recipe.data)
+    except AbsentTokens as error:
+        if source.tokens is None:
+            raise UserError(f"{error} To plan without the data, declare the `tokens` of '{name}'.") from None
+        tokens = parse_count(source.tokens)
+        return Size(tokens, max(1, tokens / recipe.data.seq_length), declared=True)
+    if found.is_empty:
+        raise UserError(
+            f"the source '{name}' has {found.tokens} tokens, too few for one sample. Take it out of the mix."
+        )
+    return Size(found.tokens, found.samples or 1, declared=False)

@@ -1,0 +1,110 @@
+"""Preflight's forecasts as text, and its schedules as a picture."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron_lite.data.blending import normalise
+from megatron_lite.planning.forecast import GIGABYTE, Forecast
+from megatron_lite.planning.lineage import Run
+from megatron_lite.planning.plots import figure_at
+from megatron_lite.recipe.units import format_count
+from megatron_lite.tables import format_table, printable
+
+_POINTS = 4000
+_SOURCES_NAMED = 12
+
+
+def describe(forecast: Forecast) -> str:
+    title = (
+        f"{printable(forecast.name)}: steps {forecast.first_step:,} to {forecast.last_step:,}, "
+        f"{format_count(forecast.tokens)} tokens ({format_count(forecast.total_tokens)} with its ancestors')"
+    )
+    stages = format_table(
+        ["from step", "samples", "tokens", "stage"],
+        ([f"{at.step:,}", f"{at.samples:,}", format_count(at.tokens), at.what] for at in forecast.boundaries),
+    )
+    sources = format_table(
+        ["source", "share", "tokens", "passes", "size", ""],
+        (
+            [
+                use.name,
+                f"{100 * use.share:.3g}%",
+                format_count(use.tokens),
+                f"{use.passes:.3g}",
+                format_count(use.size),
+                "declared" if use.size_is_declared else "",
+            ]
+            for use in forecast.sources
+        ),
+    )
+    parts = ["\n".join(map(printable, _facts(forecast))), stages, sources]
+    if forecast.changes:
+        parts.append(
+            "\n".join(["differences from the parent", *(f"  {printable(change)}" for change in forecast.changes)])
+        )
+    if forecast.defaults:
+        listed = ", ".join(f"{key}={json.dumps(value).replace(' ', '')}" for key, value in forecast.defaults.items())
+        parts.append(textwrap.fill(f"left to the default: {listed}", 110, subsequent_indent="  "))
+    return f"{title}\n" + textwrap.indent("\n\n".join(parts), "  ")
+
+
+def _facts(forecast: Forecast) -> Iterator[str]:
+    if forecast.parent:
+        yield f"parent   {forecast.parent}; keeps {', '.join(['weights', *forecast.kept])}"
+    handoff = "" if forecast.parent_rate is None else f"{forecast.parent_rate:.4g} in the parent's last update, "
+    yield f"rate     {handoff}{forecast.first_rate:.4g} in the first update, {forecast.last_rate:.4g} in the last"
+    if forecast.parameters is None:
+        yield "model    unknown without the parent, and so are FLOPs and memory"
+        return
+    yield f"model    {format_count(forecast.parameters)} parameters, {forecast.flops:.3g} FLOPs"
+    uses = ", ".join(f"{use} {size / GIGABYTE:.3g}" for use, size in forecast.memory.items())
+    yield f"memory   {sum(forecast.memory.values()) / GIGABYTE:.3g} GB per GPU at {forecast.layout} ({uses})"
+
+
+def plot_schedules(path: Path, runs: Sequence[Run]) -> None:
+    """Rate and batch size of every run, and the mix along the lineage of the last."""
+    with figure_at(path, height=8) as figure:
+        rates, batches, mixes = figure.subplots(3, sharex=True, height_ratios=[2, 1, 2])
+        for run in runs:
+            clocks = np.unique(np.linspace(run.start.clock, run.schedule.steps - 1, _POINTS).astype(int)).tolist()
+            steps = [_origin(run) + clock for clock in clocks]
+            rates.plot(steps, [run.schedule.rate(clock) for clock in clocks], label=run.name, linewidth=1.2)
+            batches.step(steps, [run.schedule.batch_size(clock) for clock in clocks], where="post")
+        edges, shares = zip(*_mix_outline(runs[-1], runs[-1].schedule.steps), strict=True)
+        names = sorted(
+            {name for mix in shares for name in mix}, key=lambda name: (-max(mix.get(name, 0) for mix in shares), name)
+        )
+        layers = {Path(name).name: [mix.get(name, 0) for mix in shares] for name in names[:_SOURCES_NAMED]}
+        if others := names[_SOURCES_NAMED:]:
+            layers[f"{len(others)} others"] = [sum(mix.get(name, 0) for name in others) for mix in shares]
+        mixes.stackplot(edges, layers.values(), labels=list(layers), colors=_palette())
+        rates.set(ylabel="learning rate", ylim=0)
+        batches.set(ylabel="batch size", ylim=0)
+        mixes.set(ylabel=f"mix, up to {runs[-1].name}", xlabel="steps since the first ancestor began", ylim=(0, 1))
+        for axes in (rates, mixes):
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+
+
+def _palette() -> Sequence[tuple[float, ...]]:
+    import matplotlib
+
+    return list(matplotlib.colormaps["tab20"].colors)
+
+
+def _origin(run: Run) -> int:
+    """Where the run's clock 0 lies on an axis along which a child follows its parent, whatever it resets."""
+    if run.parent and run.parent.run and run.parent.progress:
+        return _origin(run.parent.run) + run.parent.progress.clock - run.start.clock
+    return run.start.step - run.start.clock
+
+
+def _mix_outline(run: Run, stop: int) -> Iterator[tuple[int, dict[str, float]]]:
+    if run.parent and run.parent.run and run.parent.progress:
+        yield from _mix_outline(run.parent.run, run.parent.progress.clock)
+    for window in run.windows(stop):
+        for clock in (window.first, window.stop):
+            yield _origin(run) + clock, normalise(window.weights)

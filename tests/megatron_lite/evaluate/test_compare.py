@@ -1,0 +1,87 @@
+"""Intervals of `compare`: against scipy's paired test, and by how often they hold the truth."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from megatron_lite.evaluate.compare import compare
+from megatron_lite.evaluate.results import Results, TaskScores, TextScores, read_results, write_results
+from tests.support.paths import FORMATS
+from tests.support.toolchain import megatron_lite
+
+SAMPLE = FORMATS / "eval-results/v1/scores.json"
+
+
+def results(losses, tokens=10, digest="text", accuracy=None):
+    sizes = [tokens] * len(losses)
+    texts = {
+        "web": TextScores(
+            digest=digest, nats=[float(x) * tokens for x in losses], tokens=sizes, bytes=[40] * len(sizes)
+        )
+    }
+    tasks = {"quiz": TaskScores(digest="quiz", metrics={"acc": accuracy})} if accuracy else {}
+    return Results(model="", parameters=1, trained_tokens=0, seq_length=8, texts=texts, tasks=tasks)
+
+
+def test_version_1_opens():
+    found = read_results(SAMPLE)
+    assert (found.texts["web"].loss, found.tasks["quiz"].metrics["acc"]) == (2.0, [1, 0, 1, 1])
+
+
+def test_single_runs_get_the_paired_t_interval():
+    control, candidate = np.random.default_rng(0).normal(3, 0.5, (2, 30))
+    _, row = compare({"control": [results(control)], "new": [results(candidate)]}, "control")
+    expected = stats.ttest_rel(candidate, control).confidence_interval(0.95)
+    assert (row.difference - row.margin, row.difference + row.margin) == pytest.approx(tuple(expected))
+
+
+def test_intervals_hold_the_truth_when_runs_vary():
+    random, held = np.random.default_rng(1), 0
+    for _ in range(400):
+        difficulty, effect = random.normal(3, 1, 40), random.normal(-0.1, 0.1, 40)
+        arms = {
+            name: [results(difficulty + shift + random.normal(0, 0.05)) for _ in range(3)]
+            for name, shift in (("control", 0), ("new", effect))
+        }
+        _, row = compare(arms, "control")
+        held += abs(row.difference + 0.1) <= row.margin
+    assert 0.92 < held / 400 < 0.98
+
+
+def test_a_copy_shows_no_effect_and_a_planted_gain_shows_up(tmp_path):
+    random = np.random.default_rng(2)
+    losses, right = random.normal(3, 1, 100), [1.0] * 40 + [0.0] * 60
+    write_results(tmp_path / "control.json", results(losses, accuracy=right))
+    write_results(
+        tmp_path / "gain.json", results(losses + random.normal(-0.05, 0.05, 100), accuracy=[1.0] * 20 + right[:80])
+    )
+    arguments = [
+        tmp_path / "gain.json",
+        tmp_path / "control.json",
+        f"copy={tmp_path}/control.json",
+        "--control",
+        "control",
+    ]
+    rows = json.loads(megatron_lite("compare", *arguments, "--json").stdout)
+    assert [row["verdict"] for row in rows] == ["control", "better", "no clear effect"] * 2
+
+
+def test_other_tokenizers_are_compared_per_byte():
+    _, row = compare({"control": [results([2, 4], tokens=10)], "new": [results([1, 2], tokens=20)]}, "control")
+    assert (row.metric, row.difference) == ("bits_per_byte", 0)
+
+
+def test_mistakes(tmp_path):
+    write_results(tmp_path / "a.json", results([1, 2]))
+    write_results(tmp_path / "b.json", results([1, 2], digest="other"))
+    (tmp_path / "newer.json").write_text('{"version": 2}')
+    (tmp_path / "ragged.json").write_text(SAMPLE.read_text().replace("[3,5]", "[3]"))
+    for other, message in (
+        ("b", "the text of 'web'"),
+        ("newer", "Upgrade"),
+        ("ragged", "not a file from"),
+        ("a", "Name them apart"),
+    ):
+        assert message in megatron_lite("compare", tmp_path / "a.json", tmp_path / f"{other}.json", status=2).stderr

@@ -1,0 +1,102 @@
+"""`megatron-lite eval` against transformers, and lm-eval on local task files."""
+
+import json
+import math
+import subprocess
+
+import pytest
+import sentencepiece
+import torch
+from transformers import AutoModelForCausalLM
+
+from megatron_lite.evaluate.results import read_results
+from tests.support.paths import GOLDEN
+from tests.support.toolchain import megatron_lite
+
+MODEL = GOLDEN / "megatron/ckpt/hf_tiny"
+CORPUS = GOLDEN / "megatron/data/corpus_b.jsonl"
+TEXTS = [json.loads(line)["text"] for line in CORPUS.read_text().splitlines()]
+PIECES = sentencepiece.SentencePieceProcessor(model_file=str(MODEL / "tokenizer.model"))
+TASK = """
+task: {name}
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: "{folder}/questions.jsonl"}}, cache_dir: "{folder}/cache"}}
+test_split: test
+output_type: {kind}
+doc_to_text: question
+doc_to_choice: choices
+doc_to_target: answer
+metric_list: [{{metric: acc}}, {{metric: acc_norm}}]
+"""
+
+
+@pytest.fixture(scope="module")
+def reference():
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    def losses(ids):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids[:-1]])).logits[0]
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none")
+
+    return losses
+
+
+@pytest.mark.parametrize("length", [16, 256])
+def test_text_losses_are_those_of_transformers(reference, tmp_path, length):
+    printed = megatron_lite(
+        "eval", MODEL, "--text", f"b={CORPUS}", "--seq-length", length, "--to", tmp_path / "r"
+    ).stdout
+    found = read_results(tmp_path / "r").texts["b"]
+    documents = [[PIECES.eos_id(), *ids] for ids in PIECES.encode(TEXTS)]
+    nats = [
+        sum(float(reference(ids[at : at + length + 1]).sum()) for at in range(0, len(ids) - 1, length))
+        for ids in documents
+    ]
+    assert found.nats == pytest.approx(nats, rel=1e-5)
+    assert found.tokens == [len(ids) - 1 for ids in documents]
+    assert f"{sum(nats) / math.log(2) / len(''.join(TEXTS).encode()):.3f}"[:4] in printed
+
+
+def test_two_ranks_give_what_one_does(tmp_path):
+    megatron_lite("eval", MODEL, "--text", CORPUS, "--to", tmp_path / "one")
+    subprocess.run(
+        ["megatron-lite", "eval", MODEL, "--text", CORPUS, "--tp", "2", "--to", tmp_path / "two"], check=True
+    )
+    one, two = (read_results(tmp_path / name).texts["corpus_b"].nats for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-5)
+
+
+def test_multiple_choice_on_local_files(reference, tmp_path):
+    pytest.importorskip("lm_eval")
+    words = [text.split() for text in TEXTS[:24]]
+    questions = [
+        {"question": " ".join(some[:3]), "choices": [some[3], *TEXTS[-1].split()[:2]], "answer": 0} for some in words
+    ]
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    for name, kind in (("quiz", "multiple_choice"), ("cloze", "loglikelihood")):
+        (tmp_path / f"{name}.yaml").write_text(TASK.format(name=name, kind=kind, folder=tmp_path))
+    megatron_lite("eval", MODEL, "--task", "quiz", "--task-dir", tmp_path, "--to", tmp_path / "r")
+
+    expected = {"acc": [], "acc_norm": []}
+    for entry in questions:
+        asked, choices = entry["question"], entry["choices"]
+        start = len(PIECES.encode(asked)) - 1
+        nats = torch.stack([reference(PIECES.encode(f"{asked} {choice}"))[start:].sum() for choice in choices])
+        expected["acc"].append(float(nats.argmin() == 0))
+        expected["acc_norm"].append(float((nats / torch.tensor([len(choice) for choice in choices])).argmin() == 0))
+    assert 0 < sum(expected["acc"]) < len(questions)
+    assert read_results(tmp_path / "r").tasks["quiz"].metrics == expected
+    refused = megatron_lite("eval", MODEL, "--task", "cloze", "--task-dir", tmp_path, status=2)
+    assert "only multiple-choice" in refused.stderr
+
+
+def test_mistakes(tmp_path):
+    (tmp_path / "empty.jsonl").write_text('{"text": " "}\n')
+    for arguments, message in (
+        ([], "nothing to score"),
+        (["--text", tmp_path / "empty.jsonl"], "'empty' is empty"),
+        (["--text", CORPUS, "--ema"], "no EMA"),
+        (["--text", CORPUS, "--shots", 5], "no effect without --task"),
+    ):
+        assert message in megatron_lite("eval", MODEL, *arguments, status=2).stderr

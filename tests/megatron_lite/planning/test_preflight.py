@@ -1,0 +1,134 @@
+"""`megatron-lite preflight`: its figures, and each of its warnings."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from megatron_lite.checkpoint.folders import read_description
+from megatron_lite.recipe.load import load_recipe
+from megatron_lite.train.loop import train
+from tests.support.paths import DATA, GOLDEN
+from tests.support.toolchain import megatron_lite
+
+PARENT = """
+length = "20 steps"
+model.preset = "olmo2-15K"
+data.seq_length = 8
+batch = [{ size = 4 }]
+mix = [{ weights = { a = 3, b = 1 } }]
+learning_rate = { peak = 1e-3, segments = [{ shape = "warmup", length = "2 steps" }] }
+checkpoints.every = "10 steps"
+sources = { a = { path = "a.npy", tokens = 800 }, b = { path = "b.npy", tokens = 80, group = "small" } }
+"""
+CHILD = """
+extends = "parent.toml"
+parent = { recipe = "parent.toml", step = 10, preset = "phase" }
+learning_rate = { peak = "parent", segments = [{ shape = "linear", end = 0 }] }
+"""
+
+
+@pytest.fixture
+def child(tmp_path):
+    (tmp_path / "parent.toml").write_text(PARENT)
+    (tmp_path / "child.toml").write_text(CHILD)
+    return tmp_path / "child.toml"
+
+
+def preflight(*arguments):
+    return {run["name"]: run for run in json.loads(megatron_lite("preflight", *arguments, "--json").stdout)}
+
+
+def test_tootsie_as_first_written():
+    runs = preflight(*sorted(path for path in (DATA / "tootsie_as_written").glob("*.toml") if path.stem != "base"))
+    found = {name: "\n".join(warning["message"] for warning in run["warnings"]) for name, run in runs.items()}
+    assert found["kestrel"] == ""
+    assert "optimizer.weight_decay: 0.05 -> 0.1, only because" in found["ocelot"]
+    assert "model.rope_theta: 10000.0 -> 500000.0" in found["ocelot"]
+    assert "kestrel never reaches step 738376" in found["jellyfish"]
+    assert "'quality' gets 10.0% of the mix, against a target of 20.0%" in found["dessert"]
+    assert "'flan' comes to 2.02 passes" in found["dessert"]
+    assert "has no [parent]" in found["dessert"]
+    assert found["dessert_v3"] == "this is a continuation, but [parent] names neither a `checkpoint` nor a `recipe`."
+
+
+def test_figures(child):
+    run = preflight(child, "--strict")["child"]
+    assert (run["first_step"], run["last_step"], run["tokens"], run["total_tokens"]) == (10, 30, 640, 960)
+    assert (run["parent_rate"], run["first_rate"], run["last_rate"]) == pytest.approx((1e-3, 1e-3, 5e-5))
+    assert [(use["name"], use["tokens"], use["passes"]) for use in run["sources"]] == [("a", 480, 0.9), ("b", 160, 3)]
+    assert ["learning_rate.peak", 1e-3, "parent"] in run["changes"]
+
+
+@pytest.mark.parametrize(
+    ("check", "overrides"),
+    [
+        ("never-drawn", ["mix.0.weights.b=1e-4"]),
+        ("never-drawn", ["mix=[{weights={a=1}}, {start='1000 steps', weights={b=1}}]"]),
+        ("repeats", ["sources.b.max_passes=2.5"]),
+        ("group-share", ["mix.0.targets.small=0.5"]),
+        ("rate-jump", ["learning_rate.peak=2e-3"]),
+        ("rate-jump", ["learning_rate.segments=[{shape='constant', length='5 steps'}, {shape='constant', start=1.0}]"]),
+        ("fork-step", ["parent.step=30"]),
+        ("fork-step", ["parent.step=13"]),
+        ("no-parent", ["parent.recipe=", "learning_rate.peak=1e-3"]),
+        ("model-changed", ["model.rope_theta=1e4"]),
+        ("cut-cycle", ["learning_rate.repeat=true", "learning_rate.horizon=8 steps"]),
+        ("deep-decay", ["length=1T tokens"]),
+    ],
+)
+def test_each_warning_fails_a_strict_run_unless_allowed(child, check, overrides):
+    flags = [word for override in overrides for word in ("--set", override)]
+    assert [warning["check"] for warning in preflight(child, *flags)["child"]["warnings"]] == [check]
+    assert f"[{check}]" in megatron_lite("preflight", child, *flags, "--strict", status=1).stderr
+    megatron_lite("preflight", child, *flags, "--strict", "--set", f"preflight.allow=['{check}']")
+
+
+def test_memory_falls_with_more_gpus(child):
+    large = [child, "--set", "model.preset=llama2-7B", "--set", "preflight.allow=['model-changed']", "--gpu-memory", 80]
+    assert [warning["check"] for warning in preflight(*large)["child"]["warnings"]] == ["memory"]
+    assert preflight(*large, "--gpus", 4)["child"]["warnings"] == []
+    assert "cannot be shared out" in megatron_lite("preflight", *large, "--gpus", 3, status=2).stderr
+
+
+def test_training_goes_as_forecast(child, tmp_path):
+    for name, size in (("a", 1000), ("b", 90)):
+        np.save(tmp_path / f"{name}.npy", np.arange(size, dtype=np.uint16) % 500)
+    from_recipes = preflight(child)["child"]
+    train(load_recipe(tmp_path / "parent.toml", [f"checkpoints.folder={tmp_path}/one"]))
+    overrides = [f"parent.checkpoint={tmp_path}/one", f"checkpoints.folder={tmp_path}/two"]
+    (from_checkpoint,) = preflight(child, "--set", overrides[0]).values()
+    train(load_recipe(child, overrides))
+    reached = read_description(tmp_path / "two").progress
+    for run in (from_recipes, from_checkpoint):
+        assert (run["last_step"], run["total_tokens"], run["last_rate"]) == (reached.step, reached.tokens, reached.rate)
+        assert {
+            use["name"]: round(use["passes"] * (use["size"] // 8)) for use in run["sources"]
+        } == reached.train.cursors
+
+
+def test_damaged_data_is_not_replaced_by_its_declared_size(child, tmp_path):
+    (tmp_path / "a.npy").write_bytes(b"\x01\x02\x03")
+    assert "a.npy" in megatron_lite("preflight", child, status=2).stderr
+
+
+def test_a_lineage_that_loops(child):
+    assert "its own ancestor" in megatron_lite("preflight", child, "--set", f"parent.recipe={child}", status=2).stderr
+
+
+def test_it_plots_and_reads_a_parent_without_torch(child, tmp_path):
+    parent = ["--set", "parent.recipe=", "--set", "parent.step="]
+    parent += [
+        "--set",
+        f"parent.checkpoint={GOLDEN}/megatron/ckpt/hf_tiny",
+        "--set",
+        "model=",
+        "--set",
+        "learning_rate.peak=1",
+    ]
+    script = "import sys; sys.modules['torch'] = None; from megatron_lite.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "preflight", child, *parent, "--plot", tmp_path / "plot.svg"]
+    assert "55.58K parameters" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "learning rate" in (tmp_path / "plot.svg").read_text()

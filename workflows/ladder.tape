@@ -1,0 +1,48 @@
+# OLMo's model ladder: Size x Length from scratch, with batch, rate and warmup from formulas, and a scaling law.
+#
+#   tapeflow run ladder.tape                              three tiny sizes on made-up text
+#   tapeflow run ladder.tape -C ladder/published.tconf    190M to 1B parameters
+
+import common/tasks.tape
+
+global {
+    ducttape_output=out-ladder
+    size=(Size: 15K 50K 130K)
+    length=(Length: 0.25xC 0.5xC 1xC)
+    seq_length=32
+    batch_multiple=8
+    precision=fp32
+    decay=cosine
+    seed=1234
+
+    tokens=$tokens@ToyCorpus
+    tokenizer=$tokenizer@ToyCorpus
+    toy_tokens=3000000
+    toy_sources=web
+    held_out=$held_out@ToyCorpus
+}
+
+plan ladder { reach Results }
+
+task Recipe
+    < base=ladder/data.toml
+    > recipe=recipe.toml
+    :: size=@ length=@ seq_length=@ batch_multiple=@ decay=@ precision=@ seed=@
+{
+    megatron-lite ladder "$size" --length "$length" --seq-length "$seq_length" --batch-multiple "$batch_multiple" \
+        --decay "$decay" --recipe "$base" > rung.toml
+    megatron-lite preflight rung.toml --show-recipe \
+        --set compute.precision="$precision" --set seed="$seed" --set data.seed="$seed" > "$recipe"
+}
+
+task Rung calls Train
+    < recipe=@Recipe tokens=@ tokenizer=@ > checkpoints
+    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+
+task Evaluate calls Score
+    < weights=$checkpoints@Rung held_out=@ > scores=scores.json
+    :: held_out_sets=web eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+
+task Results < scores=@Evaluate[Size:*,Length:*] > table=table.txt curve=curve.svg :: .echo=true {
+    megatron-lite ladder --fit web $scores --plot "$curve" | tee "$table"
+}

@@ -1,0 +1,61 @@
+# OLMo's micro-anneals: short anneals from one parent, to learn which candidate data helps.
+#
+#   tapeflow run microanneal.tape                                     a tiny model on made-up text
+#   tapeflow run microanneal.tape -C microanneal/published.tconf      from a checkpoint of OLMo 2 7B
+#
+# The anneals start from the checkpoint `fork` while the parent trains on.
+
+import common/tasks.tape
+
+global {
+    ducttape_output=out-microanneal
+    recipes=laptop
+    parent=$checkpoints@Pretrain
+    fork=iter_0000200
+    # Each is a source in anneal.toml. The first is the control.
+    candidate=(Candidate: control maths more_web)
+    seed=(Repeat: 1 2 3)
+
+    tokens=$tokens@ToyCorpus
+    tokenizer=$tokenizer@ToyCorpus
+    toy_tokens=40000
+    toy_sources="pretraining web control more_web maths:maths"
+    held_out=$held_out@ToyCorpus
+}
+
+plan microanneal { reach Results }
+
+plan averages { reach Average via (Candidate: *) }
+
+task ParentRecipe < folder=microanneal > recipe=recipe.toml :: recipes=@ {
+    megatron-lite preflight "$folder/$recipes/parent.toml" --show-recipe > "$recipe"
+}
+
+task Pretrain calls Train
+    < recipe=@ParentRecipe tokens=@ tokenizer=@ > checkpoints
+    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+
+task Recipe < folder=microanneal tokens=@ > recipe=recipe.toml :: recipes=@ candidate=@ seed=@ {
+    arm=("$folder/$recipes/anneal.toml" --set sources.candidate.path="$candidate" --set data.seed="$seed")
+    megatron-lite preflight "${arm[@]}" --set data.root="$tokens" --strict
+    megatron-lite preflight "${arm[@]}" --show-recipe > "$recipe"
+}
+
+task Anneal calls Continue
+    < recipe=@Recipe parent=@ tokens=@ tokenizer=@ > checkpoints
+    :: .await_parent=$fork .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+
+task Evaluate calls Score
+    < weights=$checkpoints@Anneal held_out=@ > scores=scores.json
+    :: held_out_sets="web maths" eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+
+task Results calls Compare
+    < scores=@Evaluate[Candidate:*,Repeat:*] > table=table.txt
+    :: .echo=true names=$candidate[Candidate:*]
+
+# The mean of a candidate's repeats, as one model.
+task Average < repeats=$checkpoints@Anneal[Repeat:*] > model {
+    repeats=($repeats) others=()
+    for repeat in "${repeats[@]:1}"; do others+=(--average "$repeat"); done
+    megatron-lite convert "${repeats[0]}" "$model" "${others[@]}"
+}
