@@ -11,6 +11,7 @@ from msgspec import Struct
 _EXCERPT_WIDTH = 110
 _CHOICES_SHOWN = 12
 _CANDIDATES = 2000
+_ENDLESS_WORD = re.compile(r"(?<!\S)(\S{500})\S{100,}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -78,7 +79,7 @@ class TapeflowError(Exception):
             lines.append(self.span.excerpt())
         if self.hint:
             lines.append(f"  hint: {printable(self.hint)}")
-        return "\n".join(lines)
+        return _ENDLESS_WORD.sub(r"\1...", "\n".join(lines))
 
 
 class RunError(TapeflowError):

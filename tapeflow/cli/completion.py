@@ -1,6 +1,6 @@
-"""Shell completion of the names that a workflow defines."""
+"""Shell completion of the names that a workflow defines. argcomplete calls these with the arguments typed so far."""
 
-import typer
+from argparse import Namespace
 
 from tapeflow.errors import TapeflowError
 from tapeflow.workflow.expand import expand
@@ -8,24 +8,20 @@ from tapeflow.workflow.graph import Workflow
 from tapeflow.workflow.load import load_workflow
 
 
-def complete_plan(context: typer.Context, incomplete: str) -> list[str]:
+def complete_plan(parsed_args: Namespace, **_: object) -> list[str]:
     try:
-        return [plan.name for plan in _workflow(context).plans if plan.name]
+        return [plan.name for plan in _workflow(parsed_args).plans if plan.name]
     except TapeflowError:
         return []
 
 
-def complete_task(context: typer.Context, incomplete: str) -> list[str]:
+def complete_pattern(prefix: str, parsed_args: Namespace, **_: object) -> list[str]:
     try:
-        workflow = _workflow(context)
-        if "/" not in incomplete:
-            return list(workflow.tasks)
-        return [node.key for node in expand(workflow, context.params.get("plans") or ()).nodes]
+        workflow = _workflow(parsed_args)
+        return [node.key for node in expand(workflow, parsed_args.plans).nodes] if "/" in prefix else [*workflow.tasks]
     except TapeflowError:
         return []
 
 
-def _workflow(context: typer.Context) -> Workflow:
-    # While an option still lacks its value, the parser has not handed out the positional arguments.
-    file = context.params.get("file") or next(iter(context.args), "")
-    return load_workflow(file, context.params.get("configs") or (), context.params.get("settings") or ())
+def _workflow(typed: Namespace) -> Workflow:
+    return load_workflow(typed.file if isinstance(typed.file, str) else "", typed.configs, typed.settings)

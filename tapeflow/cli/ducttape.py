@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tapeflow.errors import TapeflowError, closest, suggest, warn
 
 _RENAMED_MODES = {"exec": "run", "mark_done": "mark-done", "viz": "graph"}
-_CONFIRMING = {"run", "invalidate", "accept", "mark-done", "cancel", "purge", "gc"}
+_CONFIRMING = {"run", "invalidate", "accept", "mark-done", "cancel", "purge", "gc", "unlock"}
 _FLAGS_WITH_A_VALUE = {
     "-C": "-C",
     "--config": "-C",
@@ -29,7 +29,7 @@ def native_arguments(arguments: Sequence[str], commands: Sequence[str]) -> list[
     file, *rest = arguments
     if not os.path.exists(file) and not file.endswith(".tape"):
         raise TapeflowError(f"'{file}' is neither a command nor a workflow file", hint=suggest(file, commands))
-    values, switches, words = _split(rest)
+    values, switches, words = _split(rest, [*_RENAMED_MODES, *commands])
     mode, *names = words or ["exec"]
     command = _RENAMED_MODES.get(mode, mode)
     if command not in commands or command == "init":
@@ -46,9 +46,12 @@ def native_arguments(arguments: Sequence[str], commands: Sequence[str]) -> list[
     return [command, file, *_patterns(command, names), *flags]
 
 
-def _split(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str], list[str]]:
+def _split(arguments: list[str], modes: list[str]) -> tuple[list[tuple[str, str]], list[str], list[str]]:
     """ducttape's flags with their values, every other flag, and the plain words."""
-    values, switches, words = [], [], []
+    values = []
+    switches: list[str] = []
+    words: list[str] = []
+    follows_our_flag = False
     remaining = iter(arguments)
     for argument in remaining:
         flag, _, joined = argument.partition("=") if argument.startswith("--") else (argument[:2], "", argument[2:])
@@ -57,10 +60,13 @@ def _split(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str], list
             if value is None:
                 raise TapeflowError(f"{flag} needs a value")
             values.append((_FLAGS_WITH_A_VALUE[flag], value))
-        elif argument.startswith("-"):
+        elif argument.startswith("-") or (follows_our_flag and (words or argument not in modes)):
             switches.append(argument)
         else:
             words.append(argument)
+        # Our own parser knows whether the word after such a flag is its value or a pattern.
+        follows_our_flag = argument.startswith("--") and argument not in (*_FLAGS_WITH_A_VALUE, "--yes", "--no-color")
+        follows_our_flag &= not joined
     return values, switches, words
 
 

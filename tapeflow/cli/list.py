@@ -15,4 +15,3 @@ def command(request: Request, as_json: Json = False) -> None:
         print(msgspec.json.encode(rows).decode())
     else:
         sys.stdout.write("".join([f"{node.key}\n" for node in nodes]))
-    sys.stdout.flush()

@@ -4,15 +4,14 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import typer
-
+from tapeflow.cli.arguments import Parser
 from tapeflow.cli.ducttape import native_arguments
-from tapeflow.cli.options import with_request
+from tapeflow.cli.options import Request
 from tapeflow.errors import RunError, TapeflowError
 
-# Command `mark-done` is the function `command` in mark_done.py.
+# Command `mark-done` is the function `command` in mark_done.py. Its result, if any, is the exit status.
 COMMANDS = (
     *("init", "run", "list", "status", "show", "why", "logs", "graph", "summary", "report", "check"),
     *("invalidate", "accept", "mark-done", "cancel", "purge", "gc"),
@@ -26,45 +25,70 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # A graph is many small objects that live until the end, so frequent collections would find nothing.
     gc.set_threshold(200_000, 50, 100)
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
     except TapeflowError as error:
         print(error.render(), file=sys.stderr)
-        sys.exit(error.exit_status)
+        status = error.exit_status
     except BrokenPipeError:
         # Python flushes stdout once more on exit, which would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(RunError.exit_status)
+        status = RunError.exit_status
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         print(TapeflowError(f"{where}{error.strerror or error}").render(), file=sys.stderr)
         wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
-        sys.exit(TapeflowError.exit_status if isinstance(error, wrong_path) else RunError.exit_status)
+        status = TapeflowError.exit_status if isinstance(error, wrong_path) else RunError.exit_status
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        status = INTERRUPTED
+    sys.exit(status or 0)
 
 
-def _dispatch(arguments: list[str]) -> None:
-    known = COMMANDS + DUCTTAPE_COMMANDS
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in known:
-        arguments = native_arguments(arguments, known)
-    # A command pays only for its own imports.
-    chosen = [name for name in known if arguments[:1] == [name]]
-    app = typer.Typer(
-        callback=_describe,
-        no_args_is_help=True,
-        add_completion=not chosen,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+def _dispatch(arguments: list[str]) -> int | None:
+    if not arguments or arguments[0].startswith("-"):
+        return _without_a_command(arguments)
+    if arguments[0] not in COMMANDS + DUCTTAPE_COMMANDS:
+        arguments = native_arguments(arguments, COMMANDS + DUCTTAPE_COMMANDS)
+    command = _command(arguments[0])
+    parser = Parser(prog=f"tapeflow {arguments[0]}", description=command.__doc__)
+    common = _declare(parser, command)
+    values = parser.parse(arguments[1:])
+    request = [Request(**{name: values.pop(name) for name in common})] if common else []
+    return command(*request, **values)
+
+
+def _command(name: str) -> Callable[..., int | None]:
+    """A command pays only for its own imports."""
+    return importlib.import_module(f"tapeflow.cli.{name.replace('-', '_')}").command
+
+
+def _declare(parser: Parser, command: Callable[..., object]) -> list[str]:
+    """Add the command's arguments, and return the names of those that make up its Request."""
+    common = parser.declare(Request) if Request in command.__annotations__.values() else []
+    parser.declare(command)
+    return common
+
+
+def _without_a_command(arguments: list[str]) -> int:
+    import argcomplete
+
+    parser = Parser(
+        prog="tapeflow",
+        description="Run the bash tasks of a .tape workflow, and know what is done, what is stale and why.",
+        epilog="ducttape's own order, `tapeflow FILE [flags] [mode]`, works too.",
     )
-    for name in chosen or COMMANDS:
-        module = importlib.import_module(f"tapeflow.cli.{name.replace('-', '_')}")
-        app.command(name)(with_request(module.command))
-    app(arguments, prog_name="tapeflow")
-
-
-def _describe() -> None:
-    """Run the bash tasks of a .tape workflow, and know what is done, what is stale and why.
-
-    ducttape's own order, `tapeflow FILE [flags] [mode]`, works too.
-    """
+    parser.add_argument(
+        "--completion", choices=("bash", "zsh", "fish"), help='For your shell: eval "$(tapeflow --completion bash)"'
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in COMMANDS:
+        command = _command(name)
+        _declare(commands.add_parser(name, help=command.__doc__), command)
+    argcomplete.autocomplete(parser)
+    if arguments and arguments[0].partition("=")[0] not in ("-h", "--help", "--completion"):
+        parser.error(f"a command or a workflow file must come before '{arguments[0]}'")
+    if shell := parser.parse_args(arguments).completion:
+        print(argcomplete.shellcode(["tapeflow"], shell=shell))
+        return 0
+    parser.print_help(sys.stderr)
+    return TapeflowError.exit_status

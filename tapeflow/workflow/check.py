@@ -12,16 +12,14 @@ from tapeflow.workflow.graph import Task, Workflow
 from tapeflow.workflow.resolve import BROKEN
 from tapeflow.workflow.values import Constant, walk
 
-# Name -> the dot params that it cannot do without.
-BUILT_IN_SUBMITTERS = {
-    "shell": (),
-    "cuda_shell": (),
-    "slurm": (),
-    "sge": ("vmem", "walltime", "q"),
-    "torque": ("vmem", "walltime", "q"),
-    "pbs": ("walltime", "cpus", "vmem"),
+_BUILT_IN: dict[str, dict[str, tuple[str, ...]]] = {
+    "submitter": {
+        **dict.fromkeys(("shell", "cuda_shell", "slurm"), ()),
+        **dict.fromkeys(("sge", "torque"), ("vmem", "walltime", "q")),
+        "pbs": ("walltime", "cpus", "vmem"),
+    },
+    "versioner": {"git": ("repo", "ref"), "svn": ("repo", "rev"), "disk": ("path",)},
 }
-BUILT_IN_VERSIONERS = {"git": ("repo", "ref"), "svn": ("repo", "rev"), "disk": ("path",)}
 _ENGINE_VARIABLES = ("TASK", "REALIZATION", "CONFIGURATION", "THREAD_ID", "COMMANDS", "TASK_VARIABLES")
 _ACTIONS = {"submitter": ("run",), "versioner": ("checkout", "repo_version", "local_version")}
 _ASSIGNMENT = re.compile(
@@ -39,10 +37,10 @@ def check_blocks(workflow: Workflow, definitions: Definitions, findings: Finding
             message = f"{actions.kind} '{actions.name.text}' needs an action called {abridged(missing)}"
             findings.error(message, actions.name.span)
 
-    submitters = _requirements(BUILT_IN_SUBMITTERS, workflow.submitters)
+    submitters = required_params("submitter", workflow)
     for task in workflow.tasks.values():
         _check_task(task, workflow, submitters, findings)
-    versioners = _requirements(BUILT_IN_VERSIONERS, workflow.versioners)
+    versioners = required_params("versioner", workflow)
     for package in workflow.packages.values():
         _check_header(definitions.packages[package.name].header, workflow, findings)
         if package.versioner:
@@ -81,11 +79,12 @@ def _check_call(call: ast.Call, functions: Mapping[str, ast.Function], findings:
             findings.error(f"func '{name}' has no {kind} '{variable}'", span, hint)
 
 
-def _requirements(
-    built_in: Mapping[str, Collection[str]], own: Mapping[str, ast.ActionSet]
-) -> dict[str, Collection[str]]:
-    needs = {name: [variable.name.text for variable in block.header] for name, block in own.items()}
-    return {**built_in, **{name: [one for one in needs[name] if one not in _ENGINE_VARIABLES] for name in needs}}
+def required_params(kind: str, workflow: Workflow) -> dict[str, Collection[str]]:
+    """Each submitter, or each versioner, with the dot params that must be given to it."""
+    own = workflow.submitters if kind == "submitter" else workflow.versioners
+    headers = {name: [variable.name.text for variable in block.header] for name, block in own.items()}
+    needs = {name: [one for one in header if one not in _ENGINE_VARIABLES] for name, header in headers.items()}
+    return {**_BUILT_IN[kind], **needs}
 
 
 def _check_use(

@@ -9,8 +9,7 @@ from tapeflow.workflow.graph import Directives
 from tapeflow.workflow.resolve import Resolver
 
 PREFIXES = ("ducttape_", "tapeflow_")
-_TRUE = ("true", "t", "1", "enable")
-_FALSE = ("false", "f", "0", "disable")
+BOOLEANS = dict.fromkeys(("false", "f", "0", "disable"), False) | dict.fromkeys(("true", "t", "1", "enable"), True)
 _SEVERITIES = ("ignore", "warn", "error")
 # What these switch on is always on.
 _EXPERIMENTAL = ("imports", "submitters", "packages", "multiproc")
@@ -50,7 +49,7 @@ class DirectiveReader:
         return (text or choices[0]).lower()
 
     def _boolean(self, name: str) -> bool:
-        return self._one_of(name, _FALSE + _TRUE) in _TRUE
+        return BOOLEANS.get(self._one_of(name, list(BOOLEANS)), False)
 
     def _delimiter(self, name: str) -> str:
         text = self._text(name)

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from tapeflow.errors import Span, TapeflowError
 from tapeflow.syntax.ast import ActionSet, Plan, Summary
-from tapeflow.workflow.names import full_name
 from tapeflow.workflow.values import Value
 
 
@@ -38,7 +37,7 @@ class Task(Struct, frozen=True, eq=False):
     params: dict[str, Value]
     dot_params: dict[str, Value]  # names without the dot
     packages: tuple[str, ...]
-    untracked: frozenset[str]  # the params that `tapeflow_untracked` keeps out of the fingerprint
+    untracked: frozenset[str]  # the params and inputs that `tapeflow_untracked` keeps out of the fingerprint
     spans: dict[str, Span]  # every variable -> where the header declares it
     points: frozenset[str]  # the branch points that some realization has
     certain: frozenset[str]  # those that every realization has
@@ -51,6 +50,7 @@ class Package(Struct, frozen=True):
     name: str
     span: Span
     body: str
+    body_span: Span
     versioner: str
     dot_params: dict[str, str]  # names without the dot, and without `versioner`; `span.source.folder` anchors paths
 
@@ -112,11 +112,6 @@ class Graph(Struct, frozen=True, eq=False):
 
     def __repr__(self) -> str:
         return f"Graph({len(self.nodes)} nodes)"
-
-    def alias(self, node: Node) -> str | None:
-        """The name with baselines spelled out, for a link beside the folder; None where there is to be no link."""
-        name = full_name(node.branches, self.workflow.directives.delimiter)
-        return None if name == node.name else name
 
     def with_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
         """These nodes and all that they depend on, dependencies first."""

@@ -68,7 +68,8 @@ def _package(package: ast.Package, resolver: Resolver, findings: Findings) -> Pa
     if not versioner:
         hint = "Add to its header, for instance: :: .versioner=git .repo=URL .ref=main"
         findings.error(f"package '{package.name.text}' names no versioner", package.name.span, hint)
-    return Package(package.name.text, package.name.span, package.body.text, versioner, values)
+    name, body = package.name, package.body
+    return Package(name.text, name.span, body.text, body.span, versioner, values)
 
 
 def _report_unused(definitions: Definitions, used: set[str], findings: Findings) -> None:

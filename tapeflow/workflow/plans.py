@@ -26,7 +26,7 @@ class Goal(Struct, frozen=True):
 
 
 def goals(workflow: Workflow, names: Sequence[str], findings: Findings) -> list[list[Goal]]:
-    """The goals of each `reach` line of these plans; with no name, of every plan."""
+    """The goals of each sound `reach` line of these plans; with no name, of every plan."""
     known = [plan.name for plan in workflow.plans if plan.name]
     for name in names:
         if name not in known:
@@ -40,8 +40,11 @@ def goals(workflow: Workflow, names: Sequence[str], findings: Findings) -> list[
             if not plan.lines:
                 findings.error("this plan selects nothing", plan.span, "Add a line: reach Task")
             for line in plan.lines:
+                errors = len(findings.errors)
                 with findings.collecting():
-                    lines.append(_line_goals(workflow, line, findings))
+                    found = _line_goals(workflow, line, findings)
+                    if len(findings.errors) == errors:
+                        lines.append(found)
     return lines
 
 

@@ -80,9 +80,8 @@ class Resolver:
     def _is_untracked(self, variable: ast.Variable) -> bool:
         value = variable.value
         its_global = value.name.text if isinstance(value, ast.Reference) and not value.task else ""
-        return variable.kind == "parameter" and not self.directives.untracked.isdisjoint(
-            [variable.name.text, its_global]
-        )
+        names = {variable.name.text, its_global}
+        return variable.kind in ("parameter", "input") and bool(names & self.directives.untracked)
 
     def _output_path(self, variable: ast.Variable) -> str:
         path = self.text(variable) if variable.value else None
