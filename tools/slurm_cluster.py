@@ -45,8 +45,9 @@ MailProg=/bin/true
 MessageTimeout=60
 ReturnToService=2
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
-DefMemPerCPU=500
+SelectTypeParameters=CR_CPU
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL

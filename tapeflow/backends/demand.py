@@ -166,6 +166,8 @@ class _Reader:
             span = self._node.spans.get(name)
             if not self._on_slurm and (name in _SLURM_ONLY or (name == "nodes" and text != "1")):
                 yield TapeflowError(f".{name} has no effect with the submitter '{self._submitter}'", span)
+            elif self._on_slurm and name == "gpus" and text != "0" and "gpu" in self._node.dot_params.get("gres", ""):
+                yield TapeflowError(".gpus has no effect, since .gres names the GPUs", span)
             elif name not in _KNOWN and not name.startswith(AWAIT) and (match := closest(name, _KNOWN)):
                 yield TapeflowError(f"nothing uses .{name}", span, f"Did you mean .{match}?")
 

@@ -6,19 +6,14 @@ from typing import Annotated
 import typer
 
 from tapeflow.backends.demand import parse_memory
-from tapeflow.cli.confirm import confirm
+from tapeflow.cli.confirm import confirm, print_results
 from tapeflow.cli.options import Request, Yes
 from tapeflow.engine.resources import DEFAULT_MAX_QUEUED, Limits
 from tapeflow.engine.work import Options, Work, plan_work
 from tapeflow.errors import TapeflowError, printable
-from tapeflow.report.tables import print_table
 from tapeflow.report.terminal import say
-from tapeflow.report.text import duration, one_line, plural, shorten
+from tapeflow.report.text import duration, one_line, plural
 from tapeflow.state.staleness import Assessment
-from tapeflow.workflow.graph import Node
-
-_REPLACED_SHOWN = 40
-_REASON_WIDTH = 120
 
 
 def _number(*names: str, help: str) -> object:
@@ -56,7 +51,8 @@ def command(
         _show_plan(work)
         return 0
     if replaced := work.replaced:
-        _show_replaced(work, replaced)
+        say(("These results will be replaced", "bold"), " (after a harmless edit, `tapeflow accept` keeps them):")
+        print_results(replaced, work.assessments)
         confirm(f"Move {plural(len(replaced), 'finished result')} to the attic, and run again?", yes)
 
     from tapeflow.engine.run import execute
@@ -83,28 +79,9 @@ def _show_plan(work: Work) -> None:
 
 
 def _details(found: Assessment) -> str:
-    if not found.reasons:
-        return ""
-    took = _took(found)
-    return f"  ({_reasons(found)}{'; resumes' * (found.state == 'failed' and bool(found.lineage))}{took and '; took '}{took})"
-
-
-def _show_replaced(work: Work, replaced: list[Node]) -> None:
-    found = [(node, work.assessments[node.key]) for node in replaced]
-    found.sort(key=lambda pair: pair[1].only_awaits_upstream)
-    rows = [(node.key, _took(one) or "-", _reasons(one)) for node, one in found[:_REPLACED_SHOWN]]
-    print_table(("Result to replace", "Took", "Why"), rows)
-    if hidden := found[_REPLACED_SHOWN:]:
-        say((f"... and {len(hidden):,} more, which --dry-run lists.", "dim"))
-    if len(found) > 1 and (seconds := sum(one.record.seconds or 0 for _, one in found if one.record)):
-        say(f"Together they took {duration(seconds)}.")
-    say(("If an edit was harmless, `tapeflow accept` keeps the results.", "dim"))
-
-
-def _reasons(found: Assessment) -> str:
-    return shorten(one_line("; ".join(reason.text for reason in found.reasons)), _REASON_WIDTH)
-
-
-def _took(found: Assessment) -> str:
-    seconds = found.record.seconds if found.record else None
-    return "" if seconds is None else duration(seconds)
+    details = [reason.text for reason in found.reasons]
+    if found.state == "failed" and found.lineage:
+        details.append("will resume")
+    if found.record and found.record.seconds is not None:
+        details.append(f"took {duration(found.record.seconds)}")
+    return f"  ({one_line('; '.join(details))})" if details else ""

@@ -34,6 +34,12 @@ def conclude(store: Store, node: Node, ended: Sighting) -> Sighting | None:
     return ended
 
 
+def tells_nothing(ended: Sighting) -> bool:
+    """Whether another engine's attempt has ended without showing that the task fails."""
+    unstarted = ended.verdict == journal.LOST and not ended.attempt.started
+    return unstarted or ended.verdict in (journal.DONE, journal.INTERRUPTED, journal.RELEASED)
+
+
 def explain_failure(ended: Sighting, folder: str) -> str:
     """The reason, with the likeliest cause that a body's own message may not name."""
     try:

@@ -1,4 +1,4 @@
-"""Which realizations may start: those whose parents allow it, and of those the ones that there is room for."""
+"""The realizations that wait only for resources, and the order in which they get them."""
 
 import heapq
 from collections.abc import Callable, Iterator
@@ -9,42 +9,12 @@ from tapeflow.workflow.graph import Node
 _GPUS = Need._fields.index("gpus")
 
 
-class Frontier:
-    """The edges between the realizations that have yet to be decided."""
-
-    def __init__(self, nodes: list[Node]) -> None:
-        self.children: dict[Node, list[Node]] = {node: [] for node in nodes}
-        self._unmet = {node: {parent for parent in node.parents if parent in self.children} for node in nodes}
-        for node, parents in self._unmet.items():
-            for parent in parents:
-                self.children[parent].append(node)
-
-    def is_due(self, node: Node) -> bool:
-        return not self._unmet[node]
-
-    def waits_for(self, child: Node, parent: Node) -> bool:
-        return parent in self._unmet[child]
-
-    def release(self, parent: Node, child: Node) -> bool:
-        """Let the child stop waiting for this parent. True if that makes it due."""
-        unmet = self._unmet[child]
-        if parent not in unmet:
-            return False
-        unmet.remove(parent)
-        return not unmet
-
-
 class ReadyQueue:
-    """Realizations that wait only for resources."""
-
     def __init__(self, machine: Machine, order: dict[Node, int]) -> None:
         self._machine = machine
         self._order = order
         self._by_need: dict[Need, list[tuple[int, Node]]] = {}
         self.waits_for_others = False  # whether the last look found GPUs held by other engines
-
-    def __bool__(self) -> bool:
-        return any(self._by_need.values())
 
     def add(self, node: Node, need: Need) -> None:
         heapq.heappush(self._by_need.setdefault(need, []), (self._order[node], node))

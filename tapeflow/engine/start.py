@@ -72,9 +72,11 @@ class Starter:
         launcher.open_gate()
         remarks = [f"GPUs {','.join(share.gpus)}"] * bool(share.gpus) + ["resumed"] * resumed
         if not demand.on_slurm:
-            return Watch(node, attempt, True, launcher, share, remarks)
+            return Watch(node, attempt, True, launcher, share, remarks, phase="running")
         launcher.wait()
-        return Watch(node, read_attempt(path), True, None, share, remarks)
+        attempt = read_attempt(path)
+        # Without an id the job may exist all the same, if only the answer was lost. The next poll will tell.
+        return Watch(node, attempt, True, None, share, remarks, phase="queued" if attempt.job else "")
 
     def _launch(
         self, node: Node, demand: Demand, share: Share, token: str, journal: str, after: Sequence[str]

@@ -23,7 +23,7 @@ def request_stop(attempt: Attempt, verdict: str) -> None:
     """Tell a local attempt to stop, once. The note comes first, so that no exit status can pass for a success."""
     if not attempt.stop:
         note(attempt, f"stop {time.time():.3f} {verdict}")
-        ask_to_stop(attempt.claim.token)
+        ask_to_stop(attempt.claim.token, attempt.claim.launcher)
 
 
 def enforce_grace(attempt: Attempt) -> None:

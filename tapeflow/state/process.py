@@ -70,14 +70,23 @@ def resident_memory(process: Process) -> int:
     return total
 
 
-def ask_to_stop(token: str) -> None:
-    """Signal every process of the attempt, so that each may save its work."""
+def ask_to_stop(token: str, launcher: Process) -> None:
+    """Signal every process of the attempt once, so that each may save its work."""
     import psutil
 
+    signals, groups = {}, {}
     for process in processes_of(token):
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, ProcessLookupError):
+            groups[process] = os.getpgid(process.pid)
             # srun passes SIGUSR1 on to its tasks, but answers SIGTERM by killing them.
-            process.send_signal(signal.SIGUSR1 if process.name() == "srun" else signal.SIGTERM)
+            signals[process] = signal.SIGUSR1 if process.name() == "srun" else signal.SIGTERM
+    if launcher.pid in groups.values() and signal.SIGUSR1 not in signals.values():
+        with suppress(ProcessLookupError):
+            os.killpg(launcher.pid, signal.SIGTERM)  # this reaches even a child that was born since the search
+        signals = {process: number for process, number in signals.items() if groups[process] != launcher.pid}
+    for process, number in signals.items():
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def kill_attempt(token: str) -> None:

@@ -1,0 +1,60 @@
+"""Children that need not wait for their parent's end: its forks and, with --detach, all of them."""
+
+from collections.abc import Mapping
+
+from tapeflow.engine.frontier import Frontier
+from tapeflow.engine.watch import Watch
+from tapeflow.engine.work import Work
+from tapeflow.workflow.graph import Node
+
+
+class Followers:
+    def __init__(self, work: Work, frontier: Frontier, watches: Mapping[Node, Watch]) -> None:
+        self._work, self._forks, self._detach = work, work.forks, work.options.detach
+        self._frontier = frontier
+        self._watches = watches
+        self._leaders: set[Node] = set()
+
+    def expect(self, node: Node) -> None:
+        """The node is due and has an attempt, so its followers are to be released once that has begun."""
+        if self._of(node):
+            self._leaders.add(node)
+
+    def release(self) -> None:
+        for node in list(self._leaders):
+            watch = self._watches.get(node)
+            if watch and not self._has_begun(watch):
+                continue
+            self._leaders.remove(node)
+            # An adopted attempt may date from before an edit, and will then be done over.
+            if watch and (watch.own or self._work.store.is_current(node, watch.attempt.claim.token)):
+                self._forks.protect(node)
+                self._frontier.release(node, self._of(node))
+
+    def are_all_queued(self) -> bool:
+        """Whether Slurm has a job for all that is left."""
+        watches = self._watches
+        return not self._leaders and all(n in watches and watches[n].attempt.job for n in self._frontier.undecided)
+
+    def dependencies(self, node: Node) -> list[str]:
+        """What the node's job must wait for, in Slurm's notation. A fork follows its parent however that ends."""
+        if not self._detach:
+            return []
+        jobs: dict[str, list[str]] = {"afterok": [], "afterany": []}
+        awaited = self._forks.absent(node).values()
+        for parent in filter(self._watches.__contains__, node.parents):
+            is_fork = self._forks.is_fork(node, parent)
+            if not is_fork or parent in awaited:
+                jobs["afterany" if is_fork else "afterok"].append(self._watches[parent].attempt.job)
+        return [":".join((kind, *ids)) for kind, ids in jobs.items() if ids]
+
+    def _of(self, node: Node) -> list[Node]:
+        children, demand = self._frontier.children[node], self._work.demands[node]
+        if self._detach:
+            return children
+        if not self._forks.awaited or (demand.retries and not demand.resume):  # a retry would disown its forks
+            return []
+        return [child for child in children if self._forks.is_fork(child, node)]
+
+    def _has_begun(self, watch: Watch) -> bool:
+        return bool(watch.attempt.job or (not self._detach and (watch.own or watch.attempt.started)))
