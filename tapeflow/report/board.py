@@ -46,7 +46,7 @@ def describe_progress(progress: Progress) -> str:
     """`step 120/400, loss 2.314, 3m 05s left`, or as much of that as is known."""
     parts = [f"step {progress.step:,.0f}" + (f"/{progress.total_steps:,.0f}" if progress.total_steps else "")]
     if progress.loss is not None:
-        parts.append(f"loss {progress.loss:.4g}")
+        parts.append(f"loss {progress.loss:#.4g}")
     if progress.seconds_left:
         parts.append(f"{duration(progress.seconds_left)} left")
     return ", ".join(parts)

@@ -3,8 +3,8 @@
 import functools
 import math
 import os
-import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -16,8 +16,9 @@ from tapeflow.errors import Span, printable
 from tapeflow.report.graph import task_parents
 from tapeflow.report.layout import Layout, lay_out
 from tapeflow.report.metrics import Point, read_metrics, thin
-from tapeflow.report.text import log_tail, shorten
-from tapeflow.state import attempt as journal
+from tapeflow.report.text import log_tail, shorten, task_source
+from tapeflow.state.attempt import DONE, LOST, all_attempts
+from tapeflow.state.observe import observe
 from tapeflow.state.paths import METRICS_FILE, STDERR_FILE, STDOUT_FILE
 from tapeflow.state.staleness import Assessment
 from tapeflow.state.store import Store
@@ -70,7 +71,7 @@ class Realization(Struct):
     parents: list[int]  # places in Report.realizations
     reasons: list[Reason]
     values: list[tuple[str, str, str]]  # name, value, where it is written
-    attempts: list[Attempt] = []
+    attempts: list[Attempt]
     logs: list[tuple[str, str]] = []
     curves: list[tuple[str, list[list[tuple[float, float | None]]]]] = []
     problem: str = ""
@@ -129,6 +130,7 @@ def _realizations(store: Store, nodes: Sequence[Node], assessments: Mapping[str,
     begun = {node for node in nodes if assessments[node.key].state != "pending"}
     measured = {node for node in begun if os.path.isfile(f"{store.folder(node)}/{METRICS_FILE}")}
     points = max(_FEWEST_POINTS, min(_POINTS_PER_CURVE, _POINTS_PER_METRIC // max(1, len(measured))))
+    attempts = _attempts(store.root, nodes)
     realizations = []
     for node in nodes:
         assessment, folder = assessments[node.key], store.folder(node)
@@ -141,7 +143,7 @@ def _realizations(store: Store, nodes: Sequence[Node], assessments: Mapping[str,
             parents=[places[parent] for parent in node.parents],
             reasons=[Reason(printable(reason.text), printable(reason.detail)) for reason in assessment.reasons],
             values=_values(store, node, where),
-            attempts=_attempts(store.root, node.key, assessment),
+            attempts=attempts.get(node, []),
         )
         if node in begun:
             few = assessment.state == "done" and len(nodes) > _MANY_REALIZATIONS
@@ -167,24 +169,24 @@ def _values(store: Store, node: Node, where: Callable[[Span], str]) -> list[tupl
     return [(name, printable(shorten(value, _VALUE_WIDTH)), where(span)) for name, value, span in values]
 
 
-def _attempts(root: str, key: str, assessment: Assessment) -> list[Attempt]:
-    journals = journal.all_attempts(root, key)
-    return [_attempt(attempt, assessment, attempt is journals[-1]) for attempt in journals if attempt.started]
-
-
-def _attempt(attempt: journal.Attempt, assessment: Assessment, latest: bool) -> Attempt:
-    seconds = attempt.seconds
-    if attempt.succeeded:
-        state, outcome = "stale" if latest and assessment.state == "stale" else "done", "succeeded"
-    elif not attempt.verdict and latest and assessment.state in ("running", "queued"):
-        state = outcome = assessment.state
-    else:
-        verdict = attempt.verdict or attempt.stop or (journal.LOST if attempt.status is None else journal.FAILED)
-        state, outcome = "failed", journal.describe(attempt, verdict)
-        if attempt.status is None and verdict == journal.LOST:
-            seconds = 0  # nobody saw it end
-    place = f"Slurm job {attempt.job}" if attempt.job else attempt.claim.launcher.host
-    return Attempt(attempt.started, round(max(seconds, 0), 3), state, outcome, attempt.peak_memory or None, place)
+def _attempts(root: str, nodes: Sequence[Node]) -> dict[Node, list[Attempt]]:
+    """The attempts whose body began. They are observed all at once, since each look may ask Slurm."""
+    begun = [(node, attempt) for node in nodes for attempt in all_attempts(root, node.key) if attempt.started]
+    attempts = defaultdict(list)
+    for (node, _), seen in zip(begun, observe(attempt for _, attempt in begun), strict=True):
+        attempt, ended = seen.attempt, seen.phase == "ended"
+        attempts[node].append(
+            Attempt(
+                start=attempt.started,
+                # Nobody saw the end of an attempt that was lost.
+                seconds=0 if seen.verdict == LOST else round(max(attempt.seconds, 0), 3),
+                state=seen.phase if not ended else "done" if seen.verdict == DONE else "failed",
+                outcome=seen.reason if ended else seen.phase,
+                peak_memory=attempt.peak_memory or None,
+                place=f"job {attempt.job}" if attempt.job else attempt.claim.launcher.host,
+            )
+        )
+    return attempts
 
 
 def _logs(folder: str, lines: int) -> list[tuple[str, str]]:
@@ -223,10 +225,8 @@ def _card_width(nodes: Sequence[Node]) -> int:
 
 
 def _highlighted(task: Task) -> list[tuple[str, str]]:
-    name, body = task.span, task.body_span
-    is_call = re.compile(r"\s+calls\b").match(name.source.text, name.end)
-    text = f"task {task.name} {body.text}" if is_call else f"task {name.source.text[name.start : body.end]}"
-    pieces = groupby(TapeLexer(ensurenl=False).get_tokens(printable(text)), key=lambda piece: _token_class(piece[0]))
+    text = printable(task_source(task))
+    pieces = groupby(TapeLexer(ensurenl=False).get_tokens(text), key=lambda piece: _token_class(piece[0]))
     return [(style, "".join(piece for _, piece in group)) for style, group in pieces]
 
 

@@ -4,11 +4,12 @@ Events only change the board and queue lines. A thread of the display's own writ
 short tasks cost a few redraws a second, and a terminal that is slow, paused or gone never holds up the engine.
 """
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Protocol, TextIO
 
 from tapeflow.engine import events
@@ -86,9 +87,15 @@ class _PlainScreen:
 
     def show(self, lines: list[Line]) -> None:
         for stream, parts in lines + self._progress:
-            with suppress(OSError):  # a closed pipe or a full disk is no reason to stop the work
+            try:
                 say(*parts, stream=stream)
                 stream.flush()
+            except BrokenPipeError:
+                # The work goes on, and Python's last flush must not change the exit status.
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())
+            except OSError:
+                continue  # a full disk may have room again for a later line
 
 
 class _Display:

@@ -67,7 +67,7 @@ def _top(row: int) -> int:
 
 
 def _assign_rows(parents: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """Each task below all its parents, and then as close above its children as it can be."""
+    """Each task below all its parents, and then down to its children where that shortens more edges than it stretches."""
     row_of: dict[str, int] = {}
     children = defaultdict(list)
     for task, sources in parents.items():
@@ -75,7 +75,7 @@ def _assign_rows(parents: Mapping[str, Sequence[str]]) -> dict[str, int]:
         for source in sources:
             children[source].append(task)
     for task in reversed(list(parents)):
-        if children[task]:
+        if len(children[task]) > len(parents[task]):
             row_of[task] = min(row_of[child] for child in children[task]) - 1
     return row_of
 

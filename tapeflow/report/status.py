@@ -62,7 +62,8 @@ def _print_notable(rows: Sequence[StatusRow]) -> None:
         say()
         print_table((), map(_realization_cells, shown))
     if hidden := [row for group in notable for row in group[_NOTABLE_PER_STATE:]]:
-        say((f"... and {len(hidden):,} more. Add a pattern, such as {hidden[0].task} or '*', to list them.", "dim"))
+        task, _ = Counter(row.task for row in hidden).most_common(1)[0]
+        say((f"... and {len(hidden):,} more. Add a pattern, such as {task} or '*', to list them.", "dim"))
 
 
 def _count_cell(count: int, state: str) -> Part:

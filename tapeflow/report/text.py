@@ -5,8 +5,10 @@ import re
 import time
 
 from tapeflow.errors import printable
+from tapeflow.workflow.graph import Task
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CALLS = re.compile(r"\s+calls\b")
 _TAIL_BYTES = 32 * 1024
 
 
@@ -21,6 +23,14 @@ def shorten(text: str, width: int) -> str:
         return text
     head = width // 2
     return f"{text[:head]}…{text[len(text) - (width - head - 1) :]}"
+
+
+def task_source(task: Task) -> str:
+    """The task as it is written; for a call, its name and its function's body."""
+    name, body = task.span, task.body_span
+    if _CALLS.match(name.source.text, name.end):
+        return f"task {task.name} {body.text}"
+    return f"task {name.source.text[name.start : body.end]}"
 
 
 def log_tail(path: str, lines: int = 20) -> list[str]:

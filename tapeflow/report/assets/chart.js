@@ -10,7 +10,11 @@ function chart(series, width, logarithmic) {
   const [right, bottom] = [width - CHART.right, CHART.height - CHART.bottom];
   const steps = widen(extent(points.map(([step]) => step)), 0);
   const x = linearScale(steps, [CHART.left, right]);
-  const y = valueAxis(points.filter(isDrawn).map(([, value]) => value), logarithmic, [bottom, CHART.top]);
+  const y = valueAxis(
+    points.filter(isDrawn).map(([, value]) => value),
+    logarithmic,
+    [bottom, CHART.top],
+  );
   const place = ([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`;
 
   function draw({ colour, segments }) {
@@ -23,7 +27,14 @@ function chart(series, width, logarithmic) {
     return [
       undone.map((part) => path(trace(part), "undone")),
       path(trace(kept), "kept"),
-      dots && path(kept.filter(isDrawn).map((point) => `M${place(point)}h0`).join(""), "dots"),
+      dots &&
+        path(
+          kept
+            .filter(isDrawn)
+            .map((point) => `M${place(point)}h0`)
+            .join(""),
+          "dots",
+        ),
       diverged && svg("text", { class: `diverged ${colour}`, x: x(diverged[0]), y: 16, "text-anchor": "end" }, "NaN"),
     ];
   }
@@ -31,9 +42,13 @@ function chart(series, width, logarithmic) {
   const stepTicks = multiples(roundStep((steps[1] - steps[0]) / Math.max(2, width / 60)), ...steps);
   const cursor = svg("line", { class: "cursor", y1: CHART.top, y2: bottom, visibility: "hidden" });
   const onpointermove = (event) => {
-    const pixel = Math.max(CHART.left, Math.min(right, event.offsetX));
+    const { left, top } = pointer(event);
+    const pixel = Math.max(CHART.left, Math.min(right, left));
     fill(cursor, { x1: pixel, x2: pixel, visibility: "visible" }, []);
-    showTooltip(event, readings(series, x.invert(pixel), (value) => Math.abs(y(value) - event.offsetY)));
+    showTooltip(
+      event,
+      readings(series, x.invert(pixel), (value) => Math.abs(y(value) - top)),
+    );
   };
   const onpointerleave = () => {
     cursor.setAttribute("visibility", "hidden");

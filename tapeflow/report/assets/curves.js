@@ -17,7 +17,10 @@ function curvesView(report) {
     const figures = names
       .filter((name) => chosen.has(name))
       .map((name) => [name, html("figure", {}, html("figcaption", {}, name))]);
-    replace(charts, figures.map(([, figure]) => figure));
+    replace(
+      charts,
+      figures.map(([, figure]) => figure),
+    );
     const width = charts.firstChild?.clientWidth;
     for (const [name, figure] of figures) {
       const series = visible
@@ -30,7 +33,11 @@ function curvesView(report) {
   replace(
     byId("curves"),
     heading("Curves", remark, toggle(options, "log", drawCharts, "Log scale")),
-    html("div", { class: "chips" }, names.map((name) => toggle(chosen, name, drawCharts))),
+    html(
+      "div",
+      { class: "chips" },
+      names.map((name) => toggle(chosen, name, drawCharts)),
+    ),
     charts,
     legend,
   );
@@ -42,8 +49,10 @@ function curvesView(report) {
     });
     const cut = measured.length > MOST_LINES ? `, the first ${MOST_LINES} drawn` : "";
     remark.textContent = `By step, for ${plural(measured.length, "realization")}${cut}`;
-    const entry = ({ realization, colour }) =>
-      toggle(switchedOn, realization, drawCharts, [swatch(colour), realization.key], null);
+    const entry = ({ realization, colour }) => {
+      const label = [swatch(colour), realization.key, realization.state !== "done" && badge(realization.state)];
+      return toggle(switchedOn, realization, drawCharts, label, null);
+    };
     const rest = lines.length > COLOURS && note(`and ${lines.length - COLOURS} in grey; filter to tell them apart`);
     replace(legend, lines.slice(0, COLOURS).map(entry), rest);
     drawCharts();

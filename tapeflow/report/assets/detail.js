@@ -23,7 +23,11 @@ function detailView(report) {
         badge(realization.state),
         html("button", { type: "button", class: "chip", onclick: close }, "Close"),
       ),
-      html("div", { class: "chips" }, realization.branches.map((choice) => html("span", { class: "chip" }, choice.join(": ")))),
+      html(
+        "div",
+        { class: "chips" },
+        realization.branches.map((choice) => html("span", { class: "chip" }, choice.join(": "))),
+      ),
       part("Why", realization.reasons, (reasons) => html("ul", {}, reasons.map(reasonItem))),
       realization.logs.map(logPart),
       realization.problem !== "" && html("p", { class: "problem" }, realization.problem),
@@ -81,8 +85,26 @@ function plainTable(titles, rows) {
   return html(
     "table",
     {},
-    html("thead", {}, html("tr", {}, titles.map((title) => html("th", {}, title)))),
-    html("tbody", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell))))),
+    html(
+      "thead",
+      {},
+      html(
+        "tr",
+        {},
+        titles.map((title) => html("th", {}, title)),
+      ),
+    ),
+    html(
+      "tbody",
+      {},
+      rows.map((cells) =>
+        html(
+          "tr",
+          {},
+          cells.map((cell) => html("td", {}, cell)),
+        ),
+      ),
+    ),
   );
 }
 

@@ -1,6 +1,7 @@
 // Building blocks of the page. Text enters the document only as text nodes, never as markup.
 
 const STATES = ["done", "stale", "failed", "running", "queued", "pending"];
+const STATES_BY_URGENCY = ["failed", "running", "stale", "queued", "pending", "done"];
 
 const byId = (id) => document.getElementById(id);
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
@@ -49,6 +50,12 @@ function countStates(realizations) {
 function stateBar(realizations) {
   const part = ([state, n]) => html("span", { class: state, style: `flex: ${n}`, title: `${count(n)} ${state}` });
   return html("div", { class: "bar" }, countStates(realizations).map(part));
+}
+
+/** The pointer's place within the element that listens. Browsers disagree about offsetX inside an SVG. */
+function pointer(event) {
+  const { left, top } = event.currentTarget.getBoundingClientRect();
+  return { left: event.clientX - left, top: event.clientY - top };
 }
 
 function showTooltip(event, ...content) {

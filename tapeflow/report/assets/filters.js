@@ -10,7 +10,8 @@ function newFilter(report) {
 const allows = (chosen, value) => !chosen?.size || chosen.has(value);
 
 /** As in a plan, a branch point that a realization lacks does not exclude it, so shared ancestors stay in view. */
-const allowsBranches = (filter, choices) => choices.every(([point, branch]) => allows(filter.branches.get(point), branch));
+const allowsBranches = (filter, choices) =>
+  choices.every(([point, branch]) => allows(filter.branches.get(point), branch));
 
 function applyFilter(filter, realizations) {
   return realizations.filter(
@@ -57,13 +58,21 @@ const fieldset = (title, ...content) => html("fieldset", { name: title }, html("
 /** A branch point with thousands of branches gets a search box of its own. */
 function branchGroup(name, branches, chosen, changed) {
   const chips = html("div", { class: "chips" });
-  const find = html("input", { type: "search", placeholder: "Find a branch", "aria-label": `Find a branch of ${name}` });
+  const find = html("input", {
+    type: "search",
+    placeholder: "Find a branch",
+    "aria-label": `Find a branch of ${name}`,
+  });
 
   function draw() {
     const found = branches.filter((branch) => branch.toLowerCase().includes(find.value.trim().toLowerCase()));
     const listed = new Set([...found.slice(0, MOST_CHIPS), ...chosen]);
     const more = found.length > MOST_CHIPS && note(`and ${count(found.length - MOST_CHIPS)} more`);
-    replace(chips, [...listed].map((branch) => toggle(chosen, branch, changed)), more);
+    replace(
+      chips,
+      [...listed].map((branch) => toggle(chosen, branch, changed)),
+      more,
+    );
   }
 
   find.addEventListener("input", draw);

@@ -1,7 +1,6 @@
 // The workflow's graph: a card per task, however many realizations it has. Positions come with the data.
 
 const MOST_CELLS = 10;
-const STATES_BY_URGENCY = ["failed", "running", "stale", "queued", "pending", "done"];
 
 function graphView(report, filter, changed) {
   const { width, height, cardWidth, cardHeight, places, edges } = report.layout;
@@ -46,7 +45,11 @@ function drawCard({ element, button, tally, cells }, realizations, chosen) {
   tally.textContent = done === realizations.length ? count(done) : `${brief(done)}/${brief(realizations.length)}`;
   tally.title = `${count(done)} of ${count(realizations.length)} done`;
   const cell = (realization) =>
-    html("a", { class: realization.state, href: address(realization), title: `${realization.key}: ${realization.state}` });
+    html("a", {
+      class: realization.state,
+      href: address(realization),
+      title: `${realization.key}: ${realization.state}`,
+    });
   const few = realizations.length <= MOST_CELLS;
   replace(cells, few ? html("div", { class: "bar" }, realizations.map(cell)) : stateBar(realizations));
 }

@@ -22,7 +22,11 @@ function summaryView({ name, columns, points, rows, unfinished, problems }, filt
   const remark = unfinished > 0 ? `Summary, without ${plural(unfinished, "realization")} not yet done` : "Summary";
   const complaints = problems.map((problem) => html("p", { class: "problem" }, problem));
   byId("summaries").append(html("section", {}, heading(name, remark), table.element, complaints));
-  const choices = (row) => columns.slice(0, points).map((point, i) => [point, row[i]]).filter(([, branch]) => branch);
+  const choices = (row) =>
+    columns
+      .slice(0, points)
+      .map((point, i) => [point, row[i]])
+      .filter(([, branch]) => branch);
   return () => table.setRows(rows.filter((row) => allowsBranches(filter, choices(row))));
 }
 
@@ -30,13 +34,19 @@ function realizationsView() {
   const measure = (title, value, format) => {
     return { title, value, show: (row) => (value(row) == null ? "" : format(value(row))), numeric: true };
   };
-  const table = sortableTable([
+  const state = {
+    title: "State",
+    value: (row) => STATES_BY_URGENCY.indexOf(row.state),
+    show: (row) => badge(row.state),
+  };
+  const columns = [
     { title: "Realization", value: (row) => row.key, show: (row) => link(row) },
-    { title: "State", value: (row) => STATES_BY_URGENCY.indexOf(row.state), show: (row) => badge(row.state) },
+    state,
     measure("Time", (row) => row.attempts.at(-1)?.seconds, duration),
     measure("Peak memory", (row) => row.attempts.at(-1)?.peakMemory, size),
     { title: "Reason", value: (row) => row.reasons[0]?.text.slice(0, 160) },
-  ]);
+  ];
+  const table = sortableTable(columns, state);
   const remark = note();
   replace(byId("realizations"), heading("Realizations", remark), table.element);
   return (shown) => {

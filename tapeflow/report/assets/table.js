@@ -20,13 +20,18 @@ function sortRows(rows, column, direction) {
  * Columns are {title, value(row), show(row)?, numeric?}; `value` is what sorts.
  * Returns the element, and `setRows` to fill it. The order chosen outlasts a change of rows.
  */
-function sortableTable(columns) {
+function sortableTable(columns, firstSortedBy = null) {
   let [rows, sorted, page, sortColumn, direction] = [[], [], 0, null, 1];
   const align = (column) => ({ class: column.numeric ? "number" : null });
   const headers = columns.map((column) =>
     html("th", align(column), html("button", { type: "button", onclick: () => sortBy(column) }, column.title)),
   );
   const body = html("tbody", {});
+  const scroller = html(
+    "div",
+    { class: "scroll" },
+    html("table", {}, html("thead", {}, html("tr", {}, headers)), body),
+  );
   const place = note();
   const turn = (label, by) => html("button", { type: "button", class: "chip", onclick: () => draw(page + by) }, label);
   const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
@@ -51,11 +56,15 @@ function sortableTable(columns) {
     page = newPage;
     const [first, end] = [page * PAGE_ROWS, Math.min(rows.length, (page + 1) * PAGE_ROWS)];
     const cells = (row) => columns.map((column) => html("td", align(column), (column.show ?? column.value)(row)));
-    replace(body, sorted.slice(first, end).map((row) => html("tr", {}, cells(row))));
+    replace(
+      body,
+      sorted.slice(first, end).map((row) => html("tr", {}, cells(row))),
+    );
     place.textContent = `${count(first + 1)}–${count(end)} of ${count(rows.length)}`;
+    scroller.hidden = rows.length === 0;
     [previous.disabled, next.disabled, pager.hidden] = [page === 0, end === rows.length, rows.length <= PAGE_ROWS];
   }
 
-  const table = html("table", {}, html("thead", {}, html("tr", {}, headers)), body);
-  return { element: html("div", {}, html("div", { class: "scroll" }, table), pager), setRows };
+  if (firstSortedBy) sortBy(firstSortedBy);
+  return { element: html("div", {}, scroller, pager), setRows };
 }

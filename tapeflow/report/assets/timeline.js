@@ -11,10 +11,15 @@ function timelineView(report) {
     const bars = shown.flatMap((realization) =>
       realization.attempts.map((attempt, i) => {
         const earlier = i < realization.attempts.length - 1;
-        return { realization, attempt, kind: earlier ? `${attempt.state} earlier` : attempt.state };
+        const state = !earlier && realization.state === "stale" ? "stale" : attempt.state;
+        return { realization, attempt, kind: earlier ? `${state} earlier` : state };
       }),
     );
-    if (bars.length === 0) return replace(plot), replace(remark, "Nothing shown here has run.");
+    if (bars.length === 0) {
+      replace(remark, "Nothing shown here has run");
+      replace(plot);
+      return;
+    }
     bars.sort((a, b) => a.attempt.start - b.attempt.start);
     const pauses = closePauses(bars);
     const cut = pauses.length > 0 ? `; ${plural(pauses.length, "pause")} cut out at the dashes` : "";
@@ -69,20 +74,27 @@ function timeline(bars, pauses, width) {
 
   // One path per colour, and one search on hover: 10,000 elements with listeners would be slow.
   const outline = (bar) => `M${x(bar.from).toFixed(1)},${bar.y}h${length(bar)}v${bar.height}h${-length(bar)}z`;
-  const barAt = ({ offsetX: left, offsetY: top }) =>
+  const barAt = ({ left, top }) =>
     bars.findLast(
       (bar) =>
-        left >= x(bar.from) - 2 && left <= x(bar.from) + length(bar) + 2 && top >= bar.y && top <= bar.y + bar.height + 1,
+        left >= x(bar.from) - 2 &&
+        left <= x(bar.from) + length(bar) + 2 &&
+        top >= bar.y &&
+        top <= bar.y + bar.height + 1,
     );
   const onpointermove = (event) => {
-    const bar = barAt(event);
+    const bar = barAt(pointer(event));
     event.currentTarget.style.cursor = bar ? "pointer" : "";
     if (!bar) return hideTooltip();
     const { outcome, seconds, start } = bar.attempt;
-    showTooltip(event, html("div", {}, bar.realization.key), note(`${outcome}, ${duration(seconds)}, ${moment(start)}`));
+    showTooltip(
+      event,
+      html("div", {}, bar.realization.key),
+      note(`${outcome}, ${duration(seconds)}, ${moment(start)}`),
+    );
   };
   const onclick = (event) => {
-    const bar = barAt(event);
+    const bar = barAt(pointer(event));
     if (bar) location.hash = address(bar.realization);
   };
   const upright = (kind, time, ...title) =>
@@ -96,9 +108,11 @@ function timeline(bars, pauses, width) {
       svg("text", { x: x(time), y: bottom + 14, "text-anchor": "middle" }, time ? duration(time) : "0"),
     ]),
     pauses.map((pause) => upright("idle", pause.at, svg("title", {}, `Idle for ${duration(pause.seconds)}`))),
-    rows.map((row) => svg("text", { class: "label", x: 0, y: row.top + 11 }, label(row.task), svg("title", {}, row.task))),
-    [...Map.groupBy(bars, (bar) => bar.kind)].map(([kind, own]) =>
-      svg("path", { class: `attempts ${kind}`, d: own.map(outline).join("") }),
+    rows.map((row) =>
+      svg("text", { class: "label", x: 0, y: row.top + 11 }, label(row.task), svg("title", {}, row.task)),
     ),
+    [...Map.groupBy(bars, (bar) => bar.kind)]
+      .sort(([, some], [, others]) => others.length - some.length) // so that the rare failure is not painted over
+      .map(([kind, own]) => svg("path", { class: `attempts ${kind}`, d: own.map(outline).join("") })),
   );
 }

@@ -94,9 +94,10 @@ def test_a_second_run_says_that_there_is_nothing_to_do(tmp_path):
 
 def test_a_closed_pipe_does_not_stop_the_work(tmp_path):
     project = Project(tmp_path, "task A > o { echo hi; sleep 0.3; touch $o; }\ntask B < o=@A > p { touch $p; }")
-    with project.start("run") as run:
+    with project.start("run", env=os.environ | {"PYTHONUNBUFFERED": ""}) as run:
         run.stdout.close()
-        assert "Traceback" not in run.stderr.read()
+        assert run.stderr.read() == ""
+    assert run.returncode == 0
     assert (project.out / "B/Baseline.baseline/p").exists()
 
 

@@ -102,7 +102,7 @@ def test_the_graph_has_a_card_per_task_in_its_most_pressing_state(page):
 
 def test_a_filter_narrows_every_view(page):
     page.locator("fieldset[name=Rate]").get_by_text("9", exact=True).click()
-    expect(column(page, "realizations", 1)).to_have_text(["Data/Baseline.baseline", "Train/Rate.9", "Export/Rate.9"])
+    expect(column(page, "realizations", 1)).to_have_text(["Export/Rate.9", "Data/Baseline.baseline", "Train/Rate.9"])
     expect(column(page, "summaries", 2)).to_have_text(["9"])
     expect(page.locator(".legend button")).to_have_text(["Train/Rate.9"])
     expect(page.locator("#timeline .failed")).to_have_count(0)
