@@ -4,8 +4,7 @@ import sys
 from enum import StrEnum, auto
 from typing import Annotated
 
-import typer
-
+from tapeflow.cli.arguments import Option
 from tapeflow.cli.options import Request
 from tapeflow.report.graph import boxes_by_realization, boxes_by_task, dot_lines, mermaid_lines
 from tapeflow.state.store import Store
@@ -23,8 +22,8 @@ class Format(StrEnum):
 
 def command(
     request: Request,
-    unit: Annotated[Unit, typer.Option("--by", help="What a box stands for.")] = Unit.TASK,
-    language: Annotated[Format, typer.Option("--format", help="Graphviz's DOT, or Mermaid.")] = Format.DOT,
+    unit: Annotated[Unit, Option("--by", help="What a box stands for.")] = Unit.TASK,
+    language: Annotated[Format, Option("--format", help="Graphviz's DOT, or Mermaid.")] = Format.DOT,
 ) -> None:
     """Print the graph of the matches and all that they depend on, coloured by state."""
     graph, matches = request.select()

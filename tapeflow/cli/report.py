@@ -3,8 +3,7 @@
 import os
 from typing import Annotated
 
-import typer
-
+from tapeflow.cli.arguments import Option
 from tapeflow.cli.options import Request
 from tapeflow.errors import TapeflowError, short_path, warn
 from tapeflow.files import write_atomically
@@ -18,7 +17,7 @@ def command(
     request: Request,
     to: Annotated[
         str | None,
-        typer.Option("--to", metavar="FILE", help="Where to write it; by default report.html in the output folder."),
+        Option("--to", metavar="FILE", help="Where to write it; by default report.html in the output folder."),
     ] = None,
 ) -> None:
     """Write one HTML page with the graph, curves, summaries, timeline and logs."""

@@ -9,6 +9,7 @@ from tapeflow.report.text import duration
 
 @dataclass
 class Running:
+    folder: str
     since: float
     remark: str
     watcher: ProgressWatcher
@@ -43,10 +44,10 @@ class Board:
 
 
 def describe_progress(progress: Progress) -> str:
-    """`step 120/400, loss 2.314, 3m 05s left`, or as much of that as is known."""
+    """`step 120/400, 3m 05s left, loss 2.314`, or as much of that as is known."""
     parts = [f"step {progress.step:,.0f}" + (f"/{progress.total_steps:,.0f}" if progress.total_steps else "")]
-    if progress.loss is not None:
-        parts.append(f"loss {progress.loss:#.4g}")
     if progress.seconds_left:
         parts.append(f"{duration(progress.seconds_left)} left")
+    if progress.loss is not None:
+        parts.append(f"loss {progress.loss:#.4g}")
     return ", ".join(parts)

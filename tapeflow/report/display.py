@@ -1,4 +1,4 @@
-"""A run as people see it: a line for each event and each line of a task's output, above a live table on a terminal.
+"""A run as people see it: a line for each event, above a live table on a terminal.
 
 Events only change the board and queue lines. A thread of the display's own writes them out, so that thousands of
 short tasks cost a few redraws a second, and a terminal that is slow, paused or gone never holds up the engine.
@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TextIO
 
@@ -38,10 +38,14 @@ class Screen(Protocol):
 
 
 @contextmanager
-def open_display() -> Iterator[events.Emit]:
-    """Show a run; gives the function that takes its events."""
+def open_display(echo: bool = False, shown: Container[str] = ()) -> Iterator[events.Emit]:
+    """Show a run; gives the function that takes its events.
+
+    With `echo`, every task's output is repeated as it comes. Otherwise only that of the realizations in `shown` is, in
+    one block once they are done.
+    """
     with _open_screen() as screen:
-        display, closing = _Display(screen), threading.Event()
+        display, closing = _Display(screen, echo, shown), threading.Event()
 
         def keep_ticking() -> None:
             while not closing.wait(_TICK_SECONDS):
@@ -99,8 +103,9 @@ class _PlainScreen:
 
 
 class _Display:
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen, echo: bool, shown: Container[str]) -> None:
         self._screen = screen
+        self._echoes, self._shown = echo, shown
         self._board = Board(began=time.time())
         self._lines: list[Line] = []
         self._logs: dict[str, dict[TextIO, LogFollower]] = {}
@@ -134,9 +139,7 @@ class _Display:
             case events.Started():
                 self._start(event)
             case events.Finished(key, seconds):
-                self._leave(key, for_good=True)
-                board.finished += 1
-                self._tell(*_event_line("done", "done", key, duration(seconds)))
+                self._finish(key, seconds)
             case events.Skipped(key):
                 self._leave(key, for_good=True)
                 board.skipped += 1
@@ -157,14 +160,14 @@ class _Display:
 
     def _start(self, event: events.Started) -> None:
         self._leave(event.key)
-        if event.key not in self._logs:
+        if event.key not in self._logs and (self._echoes or event.key in self._shown):
             files = {self._out: STDOUT_FILE, self._err: STDERR_FILE}
             self._logs[event.key] = {stream: LogFollower(f"{event.folder}/{name}") for stream, name in files.items()}
-            if "adopted" in event.remark or "resumed" in event.remark:
+            if self._echoes and ("adopted" in event.remark or "resumed" in event.remark):
                 for log in self._logs[event.key].values():
                     log.skip_to_end()  # an earlier run has shown the rest
         watcher = ProgressWatcher(f"{event.folder}/{METRICS_FILE}")
-        self._board.running[event.key] = Running(event.since, event.remark, watcher)
+        self._board.running[event.key] = Running(event.folder, event.since, event.remark, watcher)
         self._tell(*_event_line("started", "running", event.key, event.remark))
 
     def _leave(self, key: str, for_good: bool = False) -> None:
@@ -176,8 +179,17 @@ class _Display:
             self._logs.pop(key, None)
 
     def _echo(self, key: str, final: bool = False) -> None:
-        for stream, log in self._logs[key].items():
-            self._lines += [(stream, ((f"{key}: ", "dim"), line)) for line in log.new_lines(final)]
+        if self._echoes:
+            for stream, log in self._logs[key].items():
+                self._lines += [(stream, ((f"{key}: ", "dim"), line)) for line in log.new_lines(final)]
+
+    def _finish(self, key: str, seconds: float) -> None:
+        self._leave(key)
+        self._board.finished += 1
+        self._tell(*_event_line("done", "done", key, duration(seconds)))
+        for stream, log in self._logs.pop(key, {}).items():
+            if block := log.new_lines(final=True):
+                self._lines += [(stream, (line,)) for line in ("", *block, "")]
 
     def _fail(self, event: events.Failed) -> None:
         self._leave(event.key, for_good=True)

@@ -67,7 +67,7 @@ def _top(row: int) -> int:
 
 
 def _assign_rows(parents: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """Each task below all its parents, and then down to its children where that shortens more edges than it stretches."""
+    """Each task below its parents; then down to its children, where that shortens more edges than it stretches."""
     row_of: dict[str, int] = {}
     children = defaultdict(list)
     for task, sources in parents.items():

@@ -1,5 +1,6 @@
 """The table that stays at the foot of a terminal during a run."""
 
+import os
 import sys
 from contextlib import suppress
 from itertools import islice
@@ -15,11 +16,13 @@ from rich.text import Text
 from tapeflow.report.board import Board, Running, describe_progress
 from tapeflow.report.status import state_counts
 from tapeflow.report.terminal import STATE_STYLES, Part, has_colour, is_terminal, paint, say
-from tapeflow.report.text import duration, one_line, shorten
+from tapeflow.report.text import duration, log_tail, one_line, shorten
+from tapeflow.state.paths import STDERR_FILE, STDOUT_FILE
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MOST_ROWS = 12
 _BAR_WIDTH = 16
+_WIDEST_LINE = 300
 _NARROW = 100  # columns; below this the tasks' bars give way to their numbers
 
 
@@ -91,8 +94,19 @@ def _task_bar(task: Running, width: int) -> RenderableType:
 
 
 def _task_remark(task: Running) -> Text:
-    progress = f"{describe_progress(task.progress)}  " if task.progress else ""
-    return Text.assemble(progress, (one_line(task.remark), "dim"))
+    remark = one_line(task.remark)
+    if task.progress:
+        return Text.assemble(describe_progress(task.progress), (f"  {remark}", "dim"))
+    return Text("  ".join(filter(None, (remark, _latest_line(task.folder)))), "dim")
+
+
+def _latest_line(folder: str) -> str:
+    """A sign of life from a task that reports no steps."""
+    try:
+        log = max((f"{folder}/{name}" for name in (STDOUT_FILE, STDERR_FILE)), key=os.path.getmtime)
+    except OSError:
+        return ""
+    return "".join(log_tail(log, 1))[:_WIDEST_LINE]
 
 
 def _bar(done: float, total: float, state: str) -> ProgressBar:
