@@ -3,18 +3,26 @@
 Queries are [tokens, heads, head size]; keys and values are [tokens, KV heads, head size].
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.model.bands import BAND, BandedAttention, bands
 from megatron_lite.model.cpu import prefers_onednn
 
 # torch 2.11 takes grouped heads as they come; later releases want to be told.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+_GPU_BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,8 @@ class Spans:
     """The stretches of a micro-batch that attention does not cross: its rows, or else its documents."""
 
     rows: int
-    # Lengths, on the host.
-    documents: list[int] | None
+    by_document: bool
+    lengths: list[int]
     # Where each stretch starts, and where the last one ends, as int32 on the device. Given if flash attention can run.
     edges: Tensor | None
 
@@ -40,22 +48,23 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
         return query + key[:, :0] + value[:, :0]
     length = query.shape[0] // spans.rows
     window = window if window is not None and window < length else None
-    if spans.documents is None and window is None and not _banded_is_faster(query, length, dropout):
+    if not spans.by_document and window is None and not _banded_is_faster(query, length, dropout):
         return _attend_rows(*(part.unflatten(0, (spans.rows, length)) for part in (query, key, value)), None, dropout)
     if spans.edges is not None:
         return _attend_flash(query, key, value, spans.edges, length, window)
-    stretches = (part.split(spans.documents or length) for part in (query, key, value))
+    stretches = (part.split(spans.lengths) for part in (query, key, value))
     return torch.cat([_attend_stretch(q, k, v, window, dropout) for q, k, v in zip(*stretches, strict=True)])
 
 
 def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Takes a leading dimension of rows, and gives [tokens, heads, head size]."""
     group = query.shape[2] // key.shape[2]
-    if group > 1 and query.is_cuda and query.dtype == torch.float32:
-        # The one fused fp32 kernel on CUDA has no grouped heads, and the fallback would store all scores.
+    if group > 1 and query.is_cuda and (query.dtype == torch.float32 or mask is not None):
+        # The fused kernel that takes fp32 and masks has no grouped heads, and the fallback would store all scores.
         key, value, group = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2), 1
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=group > 1)
+    with nullcontext() if query.is_cpu else sdpa_kernel(_GPU_BACKENDS, set_priority=True):
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=group > 1)
     return mixed.transpose(1, 2).flatten(0, 1)
 
 

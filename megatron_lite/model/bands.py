@@ -1,4 +1,4 @@
-"""Attention over one stretch of tokens, a band of queries at a time. Each band meets only the keys that it can reach."""
+"""Attention over one stretch of tokens, a band of queries at a time. A band meets only the keys in its reach."""
 
 import math
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class BandedAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         queries, keys, values = ctx.saved_tensors
         of_mixed, of_queries = _by_kv_head(gradient, len(keys)), torch.empty_like(queries)
-        # Transposed, since a product copies its left side unless that is contiguous, and these sides are the small ones.
+        # Transposed, since a product copies a left side that is not contiguous, and so the small sides are copied.
         of_keys, of_values = (keys.new_zeros(len(keys), keys.shape[3], keys.shape[1]) for _ in range(2))
         for rows, columns, mask in bands(gradient, ctx.window):
             for head in range(len(keys)):

@@ -69,11 +69,8 @@ class Batcher:
         edges = np.append(
             np.flatnonzero(document_starts if self.settings.document_attention else row_starts), index.size
         )
-        spans = Spans(
-            rows=rows,
-            documents=np.diff(edges).tolist() if self.settings.document_attention else None,
-            edges=self._send(edges.astype(np.int32)) if self.flash else None,
-        )
+        sent = self._send(edges.astype(np.int32)) if self.flash else None
+        spans = Spans(rows, self.settings.document_attention, np.diff(edges).tolist(), sent)
         return MicroBatch(*map(self._send, (tokens[:, :-1], tokens[:, 1:], mask * share, positions)), spans)
 
     def _send(self, array: np.ndarray) -> Tensor:

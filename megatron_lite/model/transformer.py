@@ -46,6 +46,9 @@ class Parts(Protocol):
 
     def norm(self, size: int) -> nn.Module: ...
 
+    def fuse(self, function: Callable) -> Callable:
+        """An elementwise function, perhaps as one kernel."""
+
     def sum_over_heads(self, of_queries: Tensor, of_keys: Tensor) -> tuple[Tensor, Tensor]:
         """Turn sums over the block's heads into sums over all the model's heads."""
 
@@ -58,6 +61,7 @@ class Attention(nn.Module):
         size = architecture.head_size
         self.qkv = parts.widen((parts.heads + 2 * parts.kv_heads) * size, architecture.qkv_bias)
         self.out = parts.narrow(parts.heads * size)
+        self.rotate = parts.fuse(rotate)
         if architecture.qk_norm == "head":
             self.q_norm, self.k_norm = Norm(architecture, size), Norm(architecture, size)
         elif architecture.qk_norm == "all":
@@ -70,7 +74,7 @@ class Attention(nn.Module):
             query, key = self.q_norm(query), self.k_norm(key)
         elif self.architecture.qk_norm == "all":
             query, key = self._norm_all_heads(query, key)
-        query, key = rotate(query, context.cos, context.sin), rotate(key, context.cos, context.sin)
+        query, key = self.rotate(query, context.cos, context.sin), self.rotate(key, context.cos, context.sin)
         mixed = attend(query, key, value, context.spans, self.window, self.dropout if self.training else 0.0)
         return self.out(mixed.flatten(1))
 
@@ -88,13 +92,17 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, architecture: Architecture, parts: Parts) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[architecture.activation]
+        self.activation, self.gate = architecture.activation, parts.fuse(_gate)
         self.gate_up = parts.widen(2 * parts.ffn_size, False)
         self.down = parts.narrow(parts.ffn_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self.gate_up(hidden).chunk(2, dim=1)
-        return self.down(self.activation(gate) * up)
+        return self.down(self.gate(self.gate_up(hidden), self.activation))
+
+
+def _gate(both: Tensor, activation: str) -> Tensor:
+    gate, up = both.chunk(2, dim=1)
+    return ACTIVATIONS[activation](gate) * up
 
 
 class Block(nn.Module):

@@ -40,6 +40,8 @@ class Bucket:
             self._adopt(slot, sum(sizes[:index]))
         self._shared = [(piece, start, shared[piece.name]) for piece, start in self.places if piece.name in shared]
         self._pending: Pending | None = None
+        # Whether the data-parallel ranks have changed their parts of the weights since they last exchanged them.
+        self.stale = False
 
     def _adopt(self, slot: Slot, start: int) -> None:
         shape = slot.module.get_parameter(slot.path).shape
@@ -80,8 +82,8 @@ class Bucket:
             self._pending = self.groups.dp.start_scatter_sum_in_place(self.gradients)
 
     def start_gather(self) -> None:
-        """Call it once this rank's part of the weights has changed. It runs until the block is next used."""
-        self._pending = self.groups.dp.start_gather_in_place(self.weights)
+        if self.stale:
+            self._pending, self.stale = self.groups.dp.start_gather_in_place(self.weights), False
 
     def wait(self) -> None:
         if self._pending is not None:

@@ -44,7 +44,8 @@ class Group:
     def __init__(self, handle: dist.ProcessGroup | None) -> None:
         self.handle = handle
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
-        self.key = str(next(_keys))
+        # The size is in the key because compiled graphs, which are cached on disk, depend on it.
+        self.key = f"{next(_keys)} of {self.size} ranks"
         _groups[self.key] = self
 
     def own(self, whole: Tensor) -> Tensor:

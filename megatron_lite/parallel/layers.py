@@ -147,7 +147,10 @@ class ShardedParts:
         return self._linear(inputs, self.architecture.hidden_size, False, widens=False)
 
     def norm(self, size: int) -> nn.Module:
-        return self.kernels.norm(self.architecture, size)
+        return self.kernels.norm(size)
+
+    def fuse(self, function: Callable) -> Callable:
+        return self.kernels.fuse(function)
 
     def sum_over_heads(self, of_queries: Tensor, of_keys: Tensor) -> tuple[Tensor, Tensor]:
         if self.group.size == 1:
@@ -156,5 +159,5 @@ class ShardedParts:
         return both[0], both[1]
 
     def _linear(self, inputs: int, outputs: int, bias: bool, widens: bool) -> nn.Module:
-        theirs = self.kernels.linear(inputs, outputs, bias, widens, self.group.handle)
+        theirs = self.kernels.linear(inputs, outputs, bias, widens)
         return theirs or Linear(inputs, outputs, bias, widens, self.group, self.kernels)

@@ -4,7 +4,7 @@ Each unit has an autograd graph of its own. So the order of collectives is plain
 complete without any hook, and recomputing a block is just running it again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -51,9 +51,7 @@ class Trace:
 
 
 class Stage:
-    def __init__(
-        self, architecture: Architecture, groups: Groups, settings: StepSettings, kernels: Kernels, compiled: bool
-    ) -> None:
+    def __init__(self, architecture: Architecture, groups: Groups, settings: StepSettings, kernels: Kernels) -> None:
         self.architecture, self.groups, self.settings, self.kernels = architecture, groups, settings, kernels
         self.modules = nn.ModuleList()
         self.buckets: list[Bucket] = []
@@ -64,9 +62,9 @@ class Stage:
         self.embedding_buckets: list[Bucket] = []
         self._frequencies = rope.frequencies(architecture).to(groups.device)
         self._shared = shared_tensors(architecture, groups.tp.size)
-        self._build(compiled)
+        self._build()
 
-    def _build(self, compiled: bool) -> None:
+    def _build(self) -> None:
         model, groups = self.architecture, self.groups
         pieces = rank_pieces(model, groups.layout, groups.tp.rank, groups.pp.rank)
         named = {piece.name: piece for piece in pieces}
@@ -76,25 +74,28 @@ class Stage:
             look_up = partial(_embed, table, self.settings.hidden_dropout)
             self.units.append(Unit("embedding", look_up, look_up, self.embedding_buckets))
         for layer in stage_layers(model, groups.layout, groups.pp.rank):
-            self._add_block(Block(model, layer, parts, self.settings), layer, named, compiled)
+            self._add_block(Block(model, layer, parts, self.settings), layer, named)
         if groups.pp.rank == groups.pp.size - 1:
             norm = parts.norm(model.hidden_size)
-            buckets, plain = self._place(norm, {"weight": [named[FINAL_NORM]]}), partial(_norm, norm)
-            self.units.append(Unit("norm", plain, torch.compile(plain) if compiled else plain, buckets))
+            buckets = self._place(norm, {"weight": [named[FINAL_NORM]]})
+            self.units.append(Unit("norm", partial(_norm, norm), partial(self._compiled(_norm), norm), buckets))
             if groups.pp.size > 1 or not model.tied_embeddings:
                 table = Table(model, groups.tp)
                 self.head_buckets = self._place(table, {"weight": [pieces[-1]]})
-            self.head = Head(table, self.kernels, compiled)
+            self.head = Head(table, self.kernels)
 
-    def _add_block(self, block: Block, layer: int, named: dict[str, Piece], compiled: bool) -> None:
+    def _add_block(self, block: Block, layer: int, named: dict[str, Piece]) -> None:
         stacks = block.sources().items()
         buckets = self._place(
             block, {path: [named[f"model.layers.{layer}.{n}"] for n in names] for path, names in stacks}
         )
         recompute = self.settings.recompute_for(layer)
-        train: Forward = partial(_keep_products if recompute == "selective" else _keep_all, block)
-        train = torch.compile(train) if compiled else train
+        train = partial(self._compiled(_keep_products if recompute == "selective" else _keep_all), block)
         self.units.append(Unit(f"layer {layer}", block, train, buckets, recomputed=recompute == "full"))
+
+    def _compiled(self, function: Callable) -> Callable:
+        """The module is an argument, so that all blocks share one graph."""
+        return torch.compile(function) if self.kernels.compiles_blocks else function
 
     def _place(self, module: nn.Module, stacks: dict[str, list[Piece]]) -> list[Bucket]:
         slots: dict[bool, list[Slot]] = {}
@@ -110,16 +111,14 @@ class Stage:
 
     def infer(self, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
         context, hidden = self._context(batch), batch.inputs if hidden is None else hidden
-        for unit in self.units:
+        for unit in self._fetched_units():
             hidden = unit.forward(hidden, context)
         return hidden
 
     def forward(self, batch: MicroBatch, hidden: Tensor | None, seed: int) -> tuple[Tensor, Trace]:
         trace, hidden = Trace(self._context(batch), seed, []), batch.inputs if hidden is None else hidden
-        with self.kernels.forward_context(self.groups.tp.handle):
-            for unit in self.units:
-                for bucket in unit.buckets:
-                    bucket.wait()
+        with self.kernels.forward_context():
+            for unit in self._fetched_units():
                 inputs = hidden.requires_grad_(hidden.is_floating_point())
                 with torch.set_grad_enabled(not unit.recomputed):
                     outputs = self._run(unit, inputs, trace)
@@ -129,8 +128,6 @@ class Stage:
 
     def loss_backward(self, batch: MicroBatch, hidden: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         assert self.head is not None
-        for bucket in self.head_buckets:
-            bucket.wait()
         with torch.no_grad():
             found = self.head.backward(hidden, batch.labels, batch.weights, self.settings.z_loss)
         _close(self.head_buckets, last)
@@ -141,7 +138,7 @@ class Stage:
         for unit in reversed(self.units):
             inputs, outputs = trace.tensors.pop()
             if outputs is None:
-                with self.kernels.forward_context(self.groups.tp.handle):
+                with self.kernels.forward_context():
                     outputs = self._run(unit, inputs, trace)
             if outputs.requires_grad:
                 outputs.backward(gradient)
@@ -156,6 +153,18 @@ class Stage:
             for bucket in self.embedding_buckets + self.head_buckets:
                 if bucket.trained:
                     self.groups.ends.sum(self.groups.dp.own(bucket.gradients))
+
+    def _fetched_units(self) -> Iterator[Unit]:
+        """Each unit once its weights are up to date. The next one's arrive while it runs, and in the end the head's."""
+        groups = [*(unit.buckets for unit in self.units), self.head_buckets]
+        for index, unit in enumerate(self.units):
+            for bucket in groups[index] + groups[index + 1]:
+                bucket.start_gather()
+            for bucket in unit.buckets:
+                bucket.wait()
+            yield unit
+        for bucket in self.head_buckets:
+            bucket.wait()
 
     def _context(self, batch: MicroBatch) -> Context:
         return Context(*rope.angles(batch.positions, self._frequencies), batch.spans)

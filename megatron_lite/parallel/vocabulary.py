@@ -57,9 +57,9 @@ def embed(table: Table, tokens: Tensor, dropout: float) -> Tensor:
 class Head:
     """Takes this rank's run of the final hidden states, and labels and weights for all tokens."""
 
-    def __init__(self, table: Table, kernels: Kernels, compiled: bool) -> None:
+    def __init__(self, table: Table, kernels: Kernels) -> None:
         self.table, self.group, self.kernels = table, table.group, kernels
-        self.softmax = FusedSoftmax() if compiled else EagerSoftmax()
+        self.softmax = FusedSoftmax() if kernels.compiles else EagerSoftmax()
         self.chunk = loss_chunk(table.architecture, self.group.size, on_cpu=kernels.device.type == "cpu")
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -30,7 +30,6 @@ class Shard:
         self.master = self.state.get("master", self.weights)
 
     def load(self, read: Read) -> None:
-        self.bucket.wait()
         for piece, span in self.pieces:
             precise = read(piece.name, piece.box, "master")
             precise = read(piece.name, piece.box, "weights") if precise is None else precise
@@ -44,11 +43,10 @@ class Shard:
         self.publish(self.master)
 
     def publish(self, values: Tensor) -> None:
-        """Make these the weights that the model computes with, on all data-parallel ranks."""
-        self.bucket.wait()
+        """Make these the weights that the model computes with. The other ranks fetch them when next they need them."""
         # A CPU without bf16 arithmetic holds the rounded values in fp32.
         self.weights.copy_(values if self.weights.dtype == self.stored else values.to(self.stored))
-        self.bucket.start_gather()
+        self.bucket.stale = True
 
 
 class Optimizer:
@@ -77,7 +75,6 @@ class Optimizer:
 
     def state(self) -> Iterator[tuple[Kind, Piece, Tensor]]:
         for shard in self.shards:
-            shard.bucket.wait()
             for piece, span in shard.pieces:
                 if piece.owned:
                     yield "weights", piece, shard.weights[span].view(piece.shape).to(shard.stored)

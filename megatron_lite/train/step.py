@@ -17,7 +17,6 @@ from megatron_lite.architecture import Architecture, Shape
 from megatron_lite.errors import UserError
 from megatron_lite.layout import Kind, Piece
 from megatron_lite.model import cpu
-from megatron_lite.model.attention import flash_can_run
 from megatron_lite.model.batch import Batcher, MicroBatch
 from megatron_lite.model.initial import Read, derive_seed
 from megatron_lite.model.kernels import choose_kernels
@@ -47,17 +46,15 @@ class ParallelModel:
     ) -> None:
         _check(architecture, groups, settings)
         if not trainable:
-            settings = msgspec.structs.replace(settings, frozen=get_args(TensorRole), compile=False)
+            settings = msgspec.structs.replace(settings, frozen=get_args(TensorRole), compile=False, recompute="none")
         self.architecture, self.groups, self.settings = architecture, groups, settings
-        self.kernels = choose_kernels(settings, groups.device)
-        flash = flash_can_run(groups.device, self.kernels.dtype, architecture.head_size, settings.attention_dropout)
-        spans = settings.document_attention or architecture.window is not None
-        pays = groups.device.type == "cuda" and self.kernels.compiles and (flash or not spans)
-        self.compiled = pays if settings.compile is None else settings.compile
-        self.stage = Stage(architecture, groups, settings, self.kernels, self.compiled)
+        self.kernels = choose_kernels(architecture, settings, groups.device, groups.tp.handle)
+        self.stage = Stage(architecture, groups, settings, self.kernels)
         self.optimizer = Optimizer(self.stage.buckets, settings, self.kernels)
         multiple = groups.tp.size * self.kernels.token_multiple
-        self.batcher = Batcher(settings, architecture.vocab_size, groups.device, multiple, groups.dp.size, flash)
+        self.batcher = Batcher(
+            settings, architecture.vocab_size, groups.device, multiple, groups.dp.size, self.kernels.flash
+        )
         if groups.device.type == "cpu" and trainable:
             cpu.tune_allocator()
 
@@ -67,12 +64,19 @@ class ParallelModel:
         return self.optimizer.updates
 
     def describe(self) -> list[str]:
-        return [f"{self.groups.layout} on {self.groups.device.type}", f"kernels: {self.kernels.name}"]
+        """Lines that say how the steps will be computed."""
+        device, settings = self.groups.device, self.settings
+        if device.type == "cuda":
+            where = f"{torch.cuda.get_device_name(device)} over NCCL"
+        else:
+            where = f"the CPU over gloo, {torch.get_num_threads()} thread(s) a rank"
+        layers = sum(settings.recompute_for(layer) != "none" for layer in range(self.architecture.layers))
+        recomputed = [f"recomputation: {settings.recompute}, in {layers} layers"] if layers else []
+        return [f"layout: {self.groups.layout} on {where}", *self.kernels.describe(), *recomputed]
 
     def load(self, read: Read, updates: int = 0) -> None:
         """Where `read` gives None, master weights come from the weights, the average from those, and moments are 0."""
         self.optimizer.load(read, updates)
-        self._settle()
 
     def state(self) -> Iterator[tuple[Kind, Piece, Tensor]]:
         """Each element comes from exactly one rank. The tensors are views, which the next step changes."""
@@ -161,9 +165,7 @@ class ParallelModel:
 
         self.stage.modules.eval()
         with self.optimizer.averaged_weights() if ema else nullcontext(), torch.no_grad():
-            self._settle()
             self._run(batches, compute, training=False)
-        self._settle()
         return results
 
     def _run(self, batches: list[MicroBatch], compute: Callable, training: bool) -> None:
@@ -173,10 +175,6 @@ class ParallelModel:
 
         stages = self.groups.pp
         pipeline.run(pipeline.schedule(stages.size, stages.rank, len(batches), training), stages, make_buffer, compute)
-
-    def _settle(self) -> None:
-        for bucket in self.stage.buckets:
-            bucket.wait()
 
 
 def _check(architecture: Architecture, groups: Groups, settings: StepSettings) -> None:

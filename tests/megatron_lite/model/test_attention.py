@@ -19,6 +19,10 @@ def by_definition(query, key, value, lengths, window):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), value)
 
 
+def spans(rows, tokens, documents, edges=None):
+    return Spans(rows, documents is not None, documents or [tokens // rows] * rows, edges)
+
+
 def heads(tokens, size=16):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(tokens, count, size, generator=generator, requires_grad=True) for count in (6, 2, 2)]
@@ -30,7 +34,7 @@ def heads(tokens, size=16):
 def test_values_and_gradients(documents, window, onednn, monkeypatch):
     monkeypatch.setattr(attention, "prefers_onednn", lambda: onednn)
     inputs = heads(1200)
-    found = attend(*inputs, Spans(2, documents, None), window, 0.0)
+    found = attend(*inputs, spans(2, 1200, documents), window, 0.0)
     expected = by_definition(*inputs, documents or [600, 600], window)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     direction = torch.randn(found.shape, generator=torch.Generator().manual_seed(1))
@@ -45,7 +49,7 @@ def test_work_that_a_mask_would_remove_is_skipped(documents, window, share):
             attend(*(part.to("meta") for part in heads(4096)), spans, window, 0.0)
         return counter.get_total_flops()
 
-    assert 0 < flops(Spans(1, documents, None), window) <= share * flops(Spans(1, None, None), None)
+    assert 0 < flops(spans(1, 4096, documents), window) <= share * flops(spans(1, 4096, None), None)
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -60,5 +64,5 @@ def test_flash_attention_is_asked_for_the_same_thing(window, monkeypatch):
 
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     inputs, documents = heads(40), [3, 17, 20]
-    found = attend(*inputs, Spans(2, documents, torch.tensor([0, 3, 20, 40], dtype=torch.int32)), window, 0.0)
-    torch.testing.assert_close(found, attend(*inputs, Spans(2, documents, None), window, 0.0))
+    found = attend(*inputs, spans(2, 40, documents, torch.tensor([0, 3, 20, 40], dtype=torch.int32)), window, 0.0)
+    torch.testing.assert_close(found, attend(*inputs, spans(2, 40, documents), window, 0.0))
