@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tapeflow.backends.submitter import BUILT_IN, action_of, required_params
+from tapeflow.backends.submitter import action_of
 from tapeflow.errors import Problems, TapeflowError, closest, suggest
 from tapeflow.state.fingerprint import AWAIT
+from tapeflow.workflow.check import required_params
+from tapeflow.workflow.directives import BOOLEANS
 from tapeflow.workflow.graph import Node, Workflow
 
 DEFAULT_GRACE = 300.0
@@ -17,10 +19,9 @@ DEFAULT_GRACE = 300.0
 # Dot params that go to sbatch as they are.
 _SLURM_OPTIONS = ("partition", "account", "qos", "constraint", "nodelist", "exclude")
 _SLURM_ONLY = (*_SLURM_OPTIONS, "gres", "sbatch_flags")
-_KNOWN = ("submitter", "gpus", "cpus", "mem", "time", "grace", "retries", "resume", "nodes", *_SLURM_ONLY)
+_KNOWN = ("submitter", "gpus", "cpus", "mem", "time", "grace", "retries", "resume", "echo", "nodes", *_SLURM_ONLY)
 # With these a task would not be the one job, on this cluster, that the engine can follow.
 _REFUSED_FLAGS = ("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--job-name", "-J", "--chdir", "-D")
-_TRUTH = dict.fromkeys(("true", "t", "1", "enable"), True) | dict.fromkeys(("false", "f", "0", "disable"), False)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
 
@@ -39,6 +40,7 @@ class Demand(Struct, frozen=True):
     grace: float
     retries: int
     resume: bool
+    echo: bool
     nodes: int | None
     gres: str
     sbatch_flags: tuple[str, ...]
@@ -53,9 +55,8 @@ def read_demands(
     workflow: Workflow, nodes: Iterable[Node], submitter: str | None = None
 ) -> tuple[dict[Node, Demand], list[TapeflowError]]:
     """Each node's demand, and warnings. `submitter` overrides the tasks' own. Raises all the mistakes at once."""
-    if submitter and submitter not in workflow.submitters and submitter not in BUILT_IN:
-        hint = suggest(submitter, [*workflow.submitters, *BUILT_IN])
-        raise TapeflowError(f"there is no submitter '{submitter}'", hint=hint)
+    if submitter and submitter not in (submitters := required_params("submitter", workflow)):
+        raise TapeflowError(f"there is no submitter '{submitter}'", hint=suggest(submitter, submitters))
     demands: dict[Node, Demand] = {}
     known: dict[object, Demand] = {}
     errors: list[TapeflowError] = []
@@ -104,9 +105,9 @@ def _positive(text: str) -> int:
 
 
 def _truth(text: str) -> bool:
-    if text.lower() not in _TRUTH:
+    if text.lower() not in BOOLEANS:
         raise ValueError("true or false")
-    return _TRUTH[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _time_limit(text: str) -> float:
@@ -138,7 +139,7 @@ class _Reader:
         self.errors: list[TapeflowError] = []
 
     def demand(self) -> Demand:
-        for name in required_params(self._workflow, self._submitter):
+        for name in required_params("submitter", self._workflow)[self._submitter]:
             if name not in self._node.dot_params:
                 message = f"the submitter '{self._submitter}' needs .{name}, which {self._node.task.name} does not give"
                 self.errors.append(TapeflowError(message, self._node.task.span))
@@ -154,6 +155,7 @@ class _Reader:
             grace=DEFAULT_GRACE if grace is None else grace,
             retries=self._read("retries", _count) or 0,
             resume=self._read("resume", _truth) or False,
+            echo=self._read("echo", _truth) or False,
             nodes=self._read("nodes", _positive) if self._on_slurm else None,
             gres=self._read("gres", str) or "",
             sbatch_flags=(*options, *(self._read("sbatch_flags", _flags) or ())),

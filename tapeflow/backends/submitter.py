@@ -3,11 +3,7 @@
 `shell`, `cuda_shell` and `slurm` have no action, since the engine runs such bodies itself.
 """
 
-from typing import NamedTuple
-
 from tapeflow.workflow.graph import Workflow
-
-_GIVEN_BY_THE_ENGINE = ("COMMANDS", "TASK", "REALIZATION", "CONFIGURATION", "TASK_VARIABLES", "THREAD_ID")
 
 # The job leaves its exit status in a file, since qstat soon forgets it and each scheduler spells it differently.
 _WRITE_JOB = """
@@ -44,30 +40,10 @@ job=$(qsub -V -S /bin/bash -N "${TASK:0:15}" -j oe -o "$PWD/ducttape_job_out.txt
 is_alive() { [[ $(qstat -f "$job" 2>/dev/null) =~ job_state\\ =\\ [^CF] ]]; }
 """
 
-
-class _BuiltIn(NamedTuple):
-    action: str | None = None
-    params: tuple[str, ...] = ()
-
-
-BUILT_IN = {
-    "shell": _BuiltIn(),
-    "cuda_shell": _BuiltIn(),
-    "slurm": _BuiltIn(),
-    "sge": _BuiltIn(_WRITE_JOB + _SGE + _AWAIT_JOB, ("vmem", "walltime", "q")),
-    "torque": _BuiltIn(_WRITE_JOB + _PBS + _AWAIT_JOB, ("vmem", "walltime", "q")),
-    "pbs": _BuiltIn(_WRITE_JOB + _PBS + _AWAIT_JOB, ("walltime", "cpus", "vmem")),
-}
+_ACTIONS = {"sge": _WRITE_JOB + _SGE + _AWAIT_JOB, **dict.fromkeys(("torque", "pbs"), _WRITE_JOB + _PBS + _AWAIT_JOB)}
 
 
 def action_of(workflow: Workflow, submitter: str) -> str | None:
     """The bash to run in place of the body, if there is any."""
     own = workflow.submitters.get(submitter)
-    return own.actions["run"].body.text if own else BUILT_IN[submitter].action
-
-
-def required_params(workflow: Workflow, submitter: str) -> list[str]:
-    """The dot params that a task must give."""
-    own = workflow.submitters.get(submitter)
-    names = (variable.name.text for variable in own.header) if own else BUILT_IN[submitter].params
-    return [name for name in names if name not in _GIVEN_BY_THE_ENGINE]
+    return own.actions["run"].body.text if own else _ACTIONS.get(submitter)

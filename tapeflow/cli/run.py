@@ -3,9 +3,8 @@
 import sys
 from typing import Annotated
 
-import typer
-
 from tapeflow.backends.demand import parse_memory
+from tapeflow.cli.arguments import Option
 from tapeflow.cli.confirm import confirm, print_results
 from tapeflow.cli.options import Request, Yes
 from tapeflow.engine.resources import DEFAULT_MAX_QUEUED, Limits
@@ -15,32 +14,25 @@ from tapeflow.report.terminal import say
 from tapeflow.report.text import duration, one_line, plural
 from tapeflow.state.staleness import Assessment
 
-
-def _number(*names: str, help: str) -> object:
-    return typer.Option(*names, metavar="N", min=1, help=help)
+_JOBS_HELP = "Tasks at once. By default one that declares no resources, and as many others as fit."
+_QUEUED_HELP = f"Slurm jobs at once; by default {DEFAULT_MAX_QUEUED}, and with --detach all."
 
 
 def command(
     request: Request,
-    jobs: Annotated[
-        int | None,
-        _number(
-            "--jobs", "-j", help="Tasks at once. By default, one that declares no resources and all others that fit."
-        ),
-    ] = None,
+    jobs: Annotated[int | None, Option("--jobs", "-j", metavar="N", min=1, help=_JOBS_HELP)] = None,
     yes: Yes = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would run and why; change nothing.")] = False,
-    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Start nothing more after a failure.")] = False,
+    dry_run: Annotated[bool, Option(help="Show what would run and why; change nothing.")] = False,
+    echo: Annotated[bool, Option(help="Repeat every task's output as it comes.")] = False,
+    fail_fast: Annotated[bool, Option(help="Start nothing more after a failure.")] = False,
     gpus: Annotated[
-        str | None, typer.Option(metavar="N|LIST", help="GPUs to use; by default all that are visible.")
+        str | None, Option(metavar="N|LIST", help="GPUs to share; by default all that are visible.")
     ] = None,
-    cpus: Annotated[int | None, _number(help="CPUs to share among the tasks; by default the machine's.")] = None,
-    mem: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Memory to share, such as 200G; by default all.")
-    ] = None,
-    submitter: Annotated[str | None, typer.Option(metavar="NAME", help="One for every task, such as slurm.")] = None,
-    max_queued: Annotated[int | None, _number(help=f"Slurm jobs at once; by default {DEFAULT_MAX_QUEUED}.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Queue all the work in Slurm, and exit.")] = False,
+    cpus: Annotated[int | None, Option(metavar="N", min=1, help="CPUs to share; by default all.")] = None,
+    mem: Annotated[str | None, Option(metavar="SIZE", help="Memory to share, such as 200G; by default all.")] = None,
+    submitter: Annotated[str | None, Option(metavar="NAME", help="The submitter of every task, such as slurm.")] = None,
+    max_queued: Annotated[int | None, Option(metavar="N", min=1, help=_QUEUED_HELP)] = None,
+    detach: Annotated[bool, Option(help="Queue all the work in Slurm, and exit.")] = False,
 ) -> int:
     """Run what is missing, failed or stale."""
     options = Options(Limits(jobs, gpus, cpus, _memory(mem), max_queued), submitter, fail_fast, detach)
@@ -58,7 +50,7 @@ def command(
     from tapeflow.engine.run import execute
     from tapeflow.report.display import open_display
 
-    with open_display() as emit:
+    with open_display(echo, {node.key for node, demand in work.demands.items() if demand.echo}) as emit:
         return execute(work, emit, None if yes else set(replaced))
 
 

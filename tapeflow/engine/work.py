@@ -54,6 +54,7 @@ def plan_work(graph: Graph, goals: list[Node], options: Options, settle: bool = 
     for (_, demand), node in {(node.task, demands[node]): node for node in unstarted}.items():
         warnings += machine.check(node, demand)
         warnings += _check_detached(node, demand) if options.detach else []
+    warnings += _unsplittable_globs(store, unstarted)
     warnings += map(TapeflowError, store.warnings(assessments))
     return Work(options, store, nodes, len(wanted) - len(nodes), assessments, demands, forks, machine, warnings)
 
@@ -79,6 +80,18 @@ def _refuse_readers(graph: Graph, nodes: list[Node], assessments: dict[str, Asse
             if attempt and (phase := observe([attempt])[0].phase) != "ended":
                 message = f"{read.pop().key} must run again, but {reader.key}, which reads it, is {phase}"
                 raise TapeflowError(message, hint="Wait for it, or end it with `tapeflow cancel`.")
+
+
+def _unsplittable_globs(store: Store, nodes: list[Node]) -> list[TapeflowError]:
+    """At most one warning, as the cause is nearly always the name of the output folder."""
+    globs = (sources for node in nodes for sources in node.inputs.values() if len(sources) > 1)
+    for source in (source for sources in globs for source in sources):
+        if len((path := store.paths.input(source)).split()) > 1:
+            hint = "Choose an output folder without spaces, with -O." if source.node else "Rename it, or link to it."
+            return [
+                TapeflowError(f"a glob joins paths by spaces, so a body cannot tell '{path}' apart", source.span, hint)
+            ]
+    return []
 
 
 def _check_detached(node: Node, demand: Demand) -> list[TapeflowError]:

@@ -1,0 +1,1 @@
+from tests.support.running import live  # noqa: F401
