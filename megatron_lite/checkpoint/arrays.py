@@ -7,7 +7,8 @@ job's limit. Its format is a length (u64), that much JSON, and the tensors' byte
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from megatron_lite.errors import UserError
 
 DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 HEADER_LIMIT = 100_000_000
+WRITEBACK_BYTES = 2**18
 
 
 class Array(NamedTuple):
@@ -46,6 +48,17 @@ class Array(NamedTuple):
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor."""
     return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Blocks are too small to share out: torch's threads would spend more time waiting for each other than copying."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -124,6 +137,6 @@ class SafetensorsWriter:
         done = 0
         while done < len(data):
             done += os.pwrite(self._descriptor, data[done:], offset + done)
-        if hasattr(os, "posix_fadvise"):
+        if done >= WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # Linux takes this as a cue to start writing to the disk, so little is left for fsync to wait for.
             os.posix_fadvise(self._descriptor, offset, done, os.POSIX_FADV_DONTNEED)

@@ -50,7 +50,9 @@ def open_source(
 
 
 def _tokenizer(checkpoint: Checkpoint, name: str | None, extra_tokens: str | None) -> Tokenizer:
-    name = name or (checkpoint.tokenizer_folder and str(checkpoint.tokenizer_folder))
+    # The checkpoint's copy of the same file comes with the tokens that were added to it.
+    if not name or (Path(name).is_file() and Path(name).read_bytes() in checkpoint.model_files.values()):
+        name = checkpoint.tokenizer_folder and str(checkpoint.tokenizer_folder)
     if not name:
         raise UserError(f"{checkpoint.path} has no tokenizer to add tokens to. Name one.")
     args = checkpoint.description.training.get(MEGATRON_ARGS, {})

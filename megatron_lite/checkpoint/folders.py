@@ -100,23 +100,25 @@ def is_hub_name(name: str) -> bool:
 
 
 def download(name: str, cache: str | None = None) -> Path:
+    """Many models are there in both forms, and one is enough."""
+    safetensors = "model*.safetensors*"
+    folder = _fetch(name, [*TRAVELLING_FILES, safetensors], cache)
+    return folder if any(folder.glob(safetensors)) else _fetch(name, ["pytorch_model*.bin*"], cache)
+
+
+def _fetch(name: str, patterns: list[str], cache: str | None = None) -> Path:
     import huggingface_hub
 
     try:
-        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-            patterns = [*TRAVELLING_FILES, weights]
-            folder = Path(huggingface_hub.snapshot_download(name, cache_dir=cache, allow_patterns=patterns))
-            if any(folder.glob(weights)):
-                break
+        return Path(huggingface_hub.snapshot_download(name, cache_dir=cache, allow_patterns=patterns))
     except Exception as error:  # The hub's client lets its transport's errors through.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"the model {name} is not a folder here, and the hub did not give it: {reason}") from None
-    return folder
 
 
 def read_description(name: str | Path, step: int | None = None) -> Description | None:
     """What can be known of a checkpoint without torch. That is nothing for Megatron-LLM's, which are pickled."""
-    folder, found = locate(name, step)
+    folder, found = locate(_fetch(str(name), [CONFIG]) if is_hub_name(str(name)) else name, step)
     if found == "huggingface":
         return Description(architecture=read_architecture(folder / CONFIG))
     return read_manifest(folder).description if found == "megatron-lite" else None

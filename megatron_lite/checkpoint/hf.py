@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from megatron_lite.architecture import EMBEDDING, HEAD, Architecture
-from megatron_lite.checkpoint.arrays import Array, SafetensorsWriter, dtype_name, read_safetensors
+from megatron_lite.checkpoint.arrays import Array, SafetensorsWriter, dtype_name, one_thread, read_safetensors
 from megatron_lite.checkpoint.folders import CONFIG, TRACKER, read_model_files
-from megatron_lite.checkpoint.manifest import Description, block_boxes
+from megatron_lite.checkpoint.manifest import MANIFEST, Description, block_boxes
 from megatron_lite.checkpoint.opened import Block, Checkpoint, StoredTensor
 from megatron_lite.checkpoint.pickled import PickledFile
 from megatron_lite.checkpoint.tokenizer_files import token_ids
@@ -116,9 +116,10 @@ def _check_tensors(folder: Path, architecture: Architecture, arrays: dict[str, A
         )
 
 
+@one_thread()
 def write_huggingface(checkpoint: Checkpoint, folder: Path, shards: int | None = None) -> None:
     """Write the weights as safetensors, by default in files of about 5 GB, with the tokenizer and configs."""
-    if taken := [name for name in (CONFIG, TRACKER, *WEIGHT_FILES) if (folder / name).exists()]:
+    if taken := [name for name in (CONFIG, TRACKER, MANIFEST, *WEIGHT_FILES) if (folder / name).exists()]:
         raise UserError(f"{folder} already holds a model ({taken[0]}). Remove it, or name another folder.")
     files = checkpoint.model_files | {CONFIG: _config(checkpoint)}
     folder.mkdir(parents=True, exist_ok=True)
@@ -148,7 +149,7 @@ def _config(checkpoint: Checkpoint) -> bytes:
 def _write_weights(checkpoint: Checkpoint, folder: Path, shards: int | None) -> None:
     shapes, stored = checkpoint.architecture.tensor_shapes(), checkpoint.tensors["weights"]
     sizes = {name: math.prod(shape) * stored[name].dtype.itemsize for name, shape in shapes.items()}
-    groups = _share_out(sizes, shards or math.ceil(sum(sizes.values()) / SHARD_BYTES))
+    groups = _share_out(sizes, math.ceil(sum(sizes.values()) / SHARD_BYTES) if shards is None else shards)
     weight_map = {}
     for number, names in enumerate(groups, 1):
         file_name = SAFETENSORS if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"

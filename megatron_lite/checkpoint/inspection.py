@@ -73,8 +73,8 @@ def report_text(report: Report) -> str:
 
 def _model_rows(model: Architecture) -> list[tuple[str, str]]:
     shape = (
-        f"{model.layers} layers, hidden size {model.hidden_size}, feed-forward {model.ffn_size}, {model.heads} heads of "
-        f"{model.head_size} over {model.kv_heads} key-value heads, vocabulary {model.vocab_size}"
+        f"{model.layers} layers, hidden size {model.hidden_size}, feed-forward {model.ffn_size}, "
+        f"{model.heads} heads of {model.head_size} over {model.kv_heads} key-value heads, vocabulary {model.vocab_size}"
     )
     settings = [
         f"{model.max_positions} positions",

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from megatron_lite.architecture import EMBEDDING, HEAD, Architecture
-from megatron_lite.checkpoint.arrays import bytes_of
+from megatron_lite.checkpoint.arrays import bytes_of, one_thread
 from megatron_lite.checkpoint.folders import CONFIG, RELEASE
 from megatron_lite.checkpoint.megatron_layout import (
     GLU_ACTIVATIONS,
@@ -36,6 +36,7 @@ VOCABULARY_MULTIPLE = 128
 _MISSING_FEATURES = ("qkv_bias", "qk_norm", "norm_after", "norm_style", "scale_embeddings", "first_window_layer")
 
 
+@one_thread()
 def write_megatron(checkpoint: Checkpoint, root: Path, layout: Layout) -> None:
     architecture = checkpoint.architecture
     _check_expressible(architecture)

@@ -30,7 +30,7 @@ def files_with_tokenizer(files: Files, tokenizer: Tokenizer) -> dict[str, bytes]
         for number in range(stored.vocab_size, tokenizer.vocab_size)
     }
     if added:
-        settings["added_tokens_decoder"] = added | settings.get("added_tokens_decoder", {})
+        settings["added_tokens_decoder"] = settings.get("added_tokens_decoder", {}) | added
     return _written(files, SETTINGS, settings)
 
 
@@ -71,9 +71,8 @@ def token_ids(files: Files) -> dict[str, int | None]:
 
 
 def _ids(files: Files) -> dict[str, int]:
-    tokenizer, added = _load(files), _read(files, SETTINGS).get("added_tokens_decoder", {})
-    ids = {piece: number for number, piece in enumerate(tokenizer.pieces if tokenizer else ())}
-    return ids | {token["content"]: int(number) for number, token in added.items()}
+    tokenizer = _load(files)
+    return {piece: number for number, piece in enumerate(tokenizer.pieces if tokenizer else ())}
 
 
 def _load(files: Files) -> Tokenizer | None:

@@ -16,9 +16,9 @@ import msgspec
 import torch
 
 from megatron_lite.architecture import Architecture
-from megatron_lite.checkpoint.arrays import SafetensorsWriter, bytes_of, dtype_name
-from megatron_lite.checkpoint.folders import RELEASE, TRACKER, folder_name, saved_checkpoints
-from megatron_lite.checkpoint.integrity import damage
+from megatron_lite.checkpoint.arrays import SafetensorsWriter, bytes_of, dtype_name, one_thread
+from megatron_lite.checkpoint.folders import CONFIG, RELEASE, TRACKER, folder_name, saved_checkpoints
+from megatron_lite.checkpoint.integrity import damage, missing_or_cut
 from megatron_lite.checkpoint.manifest import (
     MANIFEST,
     MODEL_FILES,
@@ -34,7 +34,7 @@ from megatron_lite.checkpoint.manifest import (
     new_manifest,
 )
 from megatron_lite.checkpoint.opened import Checkpoint
-from megatron_lite.errors import UserError, warn
+from megatron_lite.errors import RunError, UserError, warn
 from megatron_lite.files import sync, write_atomically
 from megatron_lite.layout import Box, Kind, Layout, Piece, rank_pieces
 
@@ -74,8 +74,8 @@ def begin(root: Path, step: int | None) -> Path:
 @contextmanager
 def new_root(root: Path, step: int | None) -> Iterator[Path]:
     """`begin` for the result of a conversion, which must not take the place of anything."""
-    if (root / TRACKER).exists() or (root / folder_name(step)).exists():
-        raise UserError(f"{root} already holds a checkpoint. Remove it, or name another folder.")
+    if any((root / name).exists() for name in (TRACKER, folder_name(step), MANIFEST, CONFIG)):
+        raise UserError(f"{root} already holds a model. Remove it, or name another folder.")
     folder = begin(root, step)
     try:
         yield folder
@@ -141,6 +141,8 @@ def commit(
     else:
         for name, content in model_files.items():
             write_atomically(folder / MODEL_FILES / name, content)
+    if problems := missing_or_cut(folder, contents):
+        raise RunError(f"cannot save {final}: {problems[0]} Is another job saving to the same folder?")
     if protected:
         (folder / PROTECTED).touch()
     write_atomically(folder / MANIFEST, manifest.encode())
@@ -160,6 +162,7 @@ def publish(folder: Path, step: int | None) -> None:
     write_atomically(final.parent / TRACKER, RELEASE if step is None else str(step))
 
 
+@one_thread()
 def write_checkpoint(checkpoint: Checkpoint, root: Path, layout: Layout, lineage: tuple[Ancestor, ...] = ()) -> Path:
     """Write all that a checkpoint holds into a new root, cut as the ranks of `layout` will read it."""
     if layout.tp * layout.pp > MOST_SHARDS:

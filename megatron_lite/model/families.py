@@ -143,17 +143,18 @@ def _validated(fields: dict[str, Any], names: dict[str, str]) -> Architecture:
     try:
         architecture = msgspec.convert(msgspec.to_builtins(fields), Architecture)
     except msgspec.ValidationError as error:
+        # Either "problem - at `$.field`" from msgspec, or "field: problem" from Architecture's own checks.
         problem, _, field = str(error).rstrip("`").partition(" - at `$.")
+        if not field:
+            field, _, problem = problem.rpartition(": ")
         raise UserError(f"{names.get(field, field) or 'the model'}: {problem}.") from None
-    numbers = {field: getattr(architecture, field) for field in (*_CONFIG_NAMES, "rope_theta", "window")}
+    numbers = {
+        field: getattr(architecture, field) for field in ("max_positions", "norm_epsilon", "rope_theta", "window")
+    }
     numbers["the RoPE factor"] = architecture.rope_scaling and architecture.rope_scaling.factor
     for field, value in numbers.items():
-        if type(value) in (int, float) and not 0 < value < math.inf:
+        if value is not None and not 0 < value < math.inf:
             raise UserError(f"{names.get(field, field)} must be positive, not {value}.")
-    if architecture.heads % architecture.kv_heads:
-        raise UserError(f"{architecture.heads} heads cannot share {architecture.kv_heads} key-value heads evenly.")
-    if architecture.head_size % 2:
-        raise UserError(f"rotary embeddings need an even head size, not {architecture.head_size}.")
     return architecture
 
 

@@ -1,0 +1,170 @@
+import json
+
+import msgspec
+import pytest
+from transformers import AutoConfig
+
+from megatron_lite.architecture import RopeScaling
+from megatron_lite.errors import UserError
+from megatron_lite.model.families import (
+    FAMILIES,
+    architecture_from_config,
+    config_from_architecture,
+    differences,
+    new_architecture,
+    read_architecture,
+)
+from tests.support.models import FAMILY_NAMES, tiny_model
+
+MODEL_TYPES = sorted({family.model_type for family in FAMILIES.values()})
+SHAPE = {
+    "num_hidden_layers": 30,
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_attention_heads": 32,
+    "vocab_size": 100,
+}
+LLAMA = SHAPE | {"model_type": "llama"}
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def as_transformers_reads(config):
+    """With every default filled in, in the spelling of transformers 5."""
+    return AutoConfig.for_model(**json.loads(json.dumps(config))).to_dict()
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_a_family_is_detected_and_has_the_tensors_of_transformers(family):
+    model = tiny_model(family)
+    architecture = architecture_from_config(model.config.to_dict())
+    assert architecture.family == family
+    assert architecture.tensor_shapes() == {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+    assert architecture_from_config(as_transformers_reads(config_from_architecture(architecture))) == architecture
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("extra", [{}, {"rope_scaling": LLAMA3_SCALING, "rope_theta": 5e5}])
+def test_absent_fields_and_the_old_spelling_mean_what_they_do_in_transformers(model_type, extra):
+    config = SHAPE | {"model_type": model_type} | extra | ({"use_sliding_window": True} if "qwen" in model_type else {})
+    assert architecture_from_config(config) == architecture_from_config(as_transformers_reads(config))
+
+
+def test_llama3_scaling_is_read():
+    architecture = architecture_from_config(LLAMA | {"rope_scaling": LLAMA3_SCALING, "rope_theta": 500000})
+    assert (architecture.rope_theta, architecture.rope_scaling) == (5e5, RopeScaling(kind="llama3", factor=32.0))
+
+
+def test_linear_scaling_is_read_under_its_oldest_name():
+    architecture = architecture_from_config(LLAMA | {"rope_scaling": {"type": "linear", "factor": 4}})
+    assert architecture.rope_scaling == RopeScaling(kind="linear", factor=4.0)
+
+
+def test_gemma_says_gelu_and_means_its_tanh_form():
+    gemma = SHAPE | {"model_type": "gemma", "hidden_act": "gelu"}
+    assert architecture_from_config(gemma).activation == "gelu_tanh"
+    assert architecture_from_config(gemma | {"hidden_activation": "gelu_pytorch_tanh"}).activation == "gelu_tanh"
+    assert architecture_from_config(LLAMA | {"hidden_act": "gelu"}).activation == "gelu"
+
+
+def test_qwen_has_no_window_unless_it_is_switched_on():
+    qwen = SHAPE | {"model_type": "qwen2", "sliding_window": 32768, "max_window_layers": 24, "use_mrope": False}
+    assert architecture_from_config(qwen).window is None
+    assert architecture_from_config(qwen | {"use_sliding_window": True}).first_window_layer == 24
+
+
+def test_the_bookkeeping_of_published_configs_is_accepted():
+    extra = {"_name_or_path": "a/b", "is_llama_config": True, "rope_interleaved": False, "pad_token_id": 0}
+    extra |= {"transformers.js_config": {"kv_cache_dtype": {}}, "max_sequence_length": 2048, "pretraining_tp": 2}
+    assert architecture_from_config(LLAMA | extra) == architecture_from_config(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "falcon"}, "falcon"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"is_causal": False}, "is_causal"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ({"invented_next_year": 3}, "invented_next_year"),
+        ({"hidden_act": "relu2"}, "relu2"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "full_attention"),
+        ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 30}, "layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention", "full_attention"] * 15}, "layer_types"),
+        ({"model_type": "olmo2", "clip_qkv": 8.0}, "clip_qkv"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
+        ({"rope_theta": 0}, "rope_theta"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads: 5 does not divide"),
+        ({"head_dim": 7}, "head_dim: 7 is odd"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, named):
+    with pytest.raises(UserError, match=named):
+        architecture_from_config(LLAMA | change)
+
+
+def test_a_named_family_must_agree_with_the_config():
+    assert architecture_from_config(LLAMA, "codellama").family == "codellama"
+    with pytest.raises(UserError, match="a llama, not a gemma"):
+        architecture_from_config(LLAMA, "gemma")
+    with pytest.raises(UserError, match="Did you mean 'mistral'"):
+        architecture_from_config(LLAMA, "mistrall")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_is_read_however_an_editor_saved_it(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
+    assert read_architecture(tmp_path / "config.json") == architecture_from_config(LLAMA)
+
+
+@pytest.mark.parametrize(("text", "message"), [('{\n"a": 1,\n', "config.json:3"), ("[]", "one JSON object")])
+def test_a_broken_config_is_named(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_architecture(tmp_path / "config.json")
+
+
+def new(family, **fields):
+    return new_architecture(
+        family, **{"layers": 2, "hidden_size": 24, "ffn_size": 9, "heads": 4, "vocab_size": 9} | fields
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_new_model_of_each_family_can_be_exported(family):
+    assert architecture_from_config(as_transformers_reads(config_from_architecture(new(family)))) == new(family)
+
+
+@pytest.mark.parametrize("fields", [{"window": 16}, {"heads": 5, "head_size": 8}])
+def test_a_llama_that_transformers_llama_cannot_be_is_written_as_the_equal_mistral(fields):
+    config = as_transformers_reads(config_from_architecture(new("llama2", **fields)))
+    assert config["model_type"] == "mistral"
+    assert not differences(architecture_from_config(config), new("llama2", **fields))
+
+
+def test_a_model_that_transformers_cannot_express_is_not_approximated():
+    with pytest.raises(UserError, match="window = 16"):
+        config_from_architecture(new("gemma", window=16))
+    with pytest.raises(UserError, match="qkv_bias"):
+        config_from_architecture(msgspec.structs.replace(new("llama2"), qkv_bias=True))
