@@ -1,7 +1,6 @@
 """Showing what a command is about to change, and asking first."""
 
 import sys
-import time
 from collections.abc import Sequence
 
 from tapeflow.errors import TapeflowError, abridged
@@ -44,10 +43,6 @@ def print_results(nodes: Sequence[Node], assessments: Known) -> None:
     print_table((), [cells(node) for node in nodes if node in shown], indent="  ")
     if len(nodes) > len(shown):
         say((f"  ... and {len(nodes) - len(shown):,} more", "dim"))
-
-
-def moment(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def refuse_live(nodes: Sequence[Node], assessments: Known) -> None:

@@ -3,14 +3,14 @@
 import time
 from typing import Annotated
 
-import typer
-
-from tapeflow.cli.confirm import confirm, moment
+from tapeflow.cli.arguments import Option
+from tapeflow.cli.confirm import confirm
 from tapeflow.cli.options import Request, Yes
+from tapeflow.errors import abridged, short_path, warn
 from tapeflow.files import disk_usage
 from tapeflow.report.tables import print_table
 from tapeflow.report.terminal import say
-from tapeflow.report.text import plural, size
+from tapeflow.report.text import moment, plural, size
 from tapeflow.state import attic
 
 _DAY = 24 * 3600
@@ -20,19 +20,22 @@ _ROWS_SHOWN = 40
 def command(
     request: Request,
     days: Annotated[
-        float, typer.Option("--older-than", metavar="DAYS", min=0, help="Spare what went to the attic since.")
+        float, Option("--older-than", metavar="DAYS", min=0, help="Spare what went to the attic since.")
     ] = 0,
     yes: Yes = False,
 ) -> None:
     """Empty the attic: of the matches, or with no pattern or plan, all of it. Current results are not touched."""
     if request.patterns or request.plans:
         graph, nodes = request.select()
-        root, keys = graph.workflow.output_root, [node.key for node in nodes]
+        workflow, keys = graph.workflow, [node.key for node in nodes]
     else:
-        root = request.load().output_root
-        keys = attic.keys(root)
+        workflow = request.load()
+        keys = attic.keys(workflow.output_root)
     latest = time.time() - days * _DAY
-    entries = [entry for key in keys for entry in attic.entries(root, key) if entry.moved <= latest]
+    entries = [entry for key in keys for entry in attic.entries(workflow.output_root, key) if entry.moved <= latest]
+    if spared := attic.in_use(workflow, entries):
+        warn(f"kept, as the workflow or a link still leads there: {abridged([short_path(one.path) for one in spared])}")
+        entries = [entry for entry in entries if entry not in spared]
     if not entries:
         say("Nothing to remove from the attic.")
         return

@@ -21,7 +21,6 @@ def command(request: Request, yes: Yes = False) -> None:
     refuse_live(nodes, assessments)
     print_results(nodes, assessments)
     confirm(f"Invalidate {plural(len(nodes), 'realization')}?", yes)
-    store.assess(nodes, settle=True)
     for node in nodes:
         invalidate(store, node)
     say(f"Invalidated {plural(len(nodes), 'realization')}.")

@@ -5,8 +5,7 @@ import sys
 import time
 from typing import Annotated
 
-import typer
-
+from tapeflow.cli.arguments import Option
 from tapeflow.cli.options import Request
 from tapeflow.errors import TapeflowError, abridged, short_path
 from tapeflow.report.follow import LogFollower
@@ -24,7 +23,7 @@ _LOOKS_PER_SQUEUE = 40
 
 def command(
     request: Request,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the tasks end.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the tasks end.")] = False,
 ) -> None:
     """Print what the matches wrote to standard output and standard error."""
     graph, matches = request.select()

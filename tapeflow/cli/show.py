@@ -1,18 +1,16 @@
 """`tapeflow show`"""
 
 import os
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from tapeflow.cli.confirm import moment
 from tapeflow.cli.options import Json, Request
 from tapeflow.errors import Span, short_path
 from tapeflow.report.tables import print_table
 from tapeflow.report.terminal import Part, say, say_code
-from tapeflow.report.text import duration, size
+from tapeflow.report.text import duration, moment, size, task_source
 from tapeflow.state import attic
 from tapeflow.state.attempt import all_attempts
 from tapeflow.state.observe import observe
@@ -32,10 +30,10 @@ def command(request: Request, as_json: Json = False) -> None:
     if as_json:
         print(msgspec.json.encode(list(described)).decode())
         return
-    for number, description in enumerate(described):
+    for number, (node, description) in enumerate(zip(nodes, described, strict=True)):
         if number:
             say()
-        _print(description)
+        _print(description, task_source(node.task))
 
 
 def _describe(store: Store, node: Node, found: Assessment) -> dict[str, Any]:
@@ -87,7 +85,7 @@ def _line(span: Span) -> str:
     return f"{span.source.name}:{span.line}"
 
 
-def _print(shown: dict[str, Any]) -> None:
+def _print(shown: dict[str, Any], source: str) -> None:
     say((f"{shown['task']}/{shown['realization']}", "bold"), " is ", (shown["state"], shown["state"]))
     for line in (*shown["reasons"], *shown["notes"], f"in {short_path(shown['folder'])}"):
         say(f"  {line}")
@@ -109,7 +107,7 @@ def _print(shown: dict[str, Any]) -> None:
     )
     _section("Packages", [(name, short_path(folder)) for name, folder in shown["packages"].items()])
     say("\n", ("Command", "bold"), (f"  {shown['command']['source']}", "dim"))
-    say_code(textwrap.dedent(shown["command"]["body"]), "bash", "  ")
+    say_code(source, "tape", "  ")
     headers = "#", "Started", "Time", "Peak memory", "Where", "Result"
     _section("Attempts", [_attempt_row(number, one) for number, one in enumerate(shown["attempts"], 1)], headers)
     _section("In the attic", [(short_path(path),) for path in shown["attic"]])

@@ -4,8 +4,8 @@ import sys
 from typing import Annotated
 
 import msgspec
-import typer
 
+from tapeflow.cli.arguments import Option
 from tapeflow.cli.options import Json, Request
 from tapeflow.errors import RunError, TapeflowError, abridged, closest, warn
 from tapeflow.report.tables import print_table, write_csv
@@ -19,7 +19,7 @@ from tapeflow.workflow.patterns import select
 
 
 def command(
-    request: Request, as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False, as_json: Json = False
+    request: Request, as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False, as_json: Json = False
 ) -> int:
     """Tabulate the finished realizations by the workflow's summary blocks. A pattern may name a summary."""
     graph = request.graph()

@@ -1,10 +1,10 @@
 """ducttape's mode `versions`"""
 
-from tapeflow.cli.confirm import moment
 from tapeflow.cli.options import Request
 from tapeflow.errors import short_path
 from tapeflow.report.tables import print_table
 from tapeflow.report.terminal import say
+from tapeflow.report.text import moment
 from tapeflow.state import attic
 from tapeflow.state.packages import Packages, used_by
 from tapeflow.state.store import Store

@@ -19,7 +19,6 @@ from tapeflow.state.staleness import UNRECORDED, Assessment
 from tapeflow.workflow.graph import Node
 
 ADOPTED = "adopted from ducttape"
-INVALIDATED_FILE = "ducttape.INVALIDATED"
 
 _TOKEN_PREFIX = "ducttape-"
 _EXPORT = re.compile(r'^export (\w+)="(.*)"$', re.MULTILINE)

@@ -14,7 +14,7 @@ from tapeflow.state.fingerprint import Fingerprints, Known, settled
 from tapeflow.state.identity import alteration, identify, identify_unread
 from tapeflow.state.inputs import InputFiles, before_wildcards
 from tapeflow.state.observe import Sighting, observe
-from tapeflow.state.paths import STDOUT_FILE, Paths, is_alias
+from tapeflow.state.paths import STDOUT_FILE, Paths, is_alias, is_invalidated
 from tapeflow.state.record import (
     VERSION,
     DamagedFile,
@@ -26,7 +26,8 @@ from tapeflow.state.record import (
     read_record,
     read_start,
 )
-from tapeflow.state.staleness import Assessment, Reason
+from tapeflow.state.staleness import INVALIDATED, Assessment, Reason
+from tapeflow.workflow.directives import BOOLEANS
 from tapeflow.workflow.graph import Node, Workflow
 
 PENDING = Assessment("pending")
@@ -130,8 +131,8 @@ class Assessor:
             reasons = self._fingerprints.differences(node, record.fingerprint, current, known)
         if altered := self.alterations(node, record):
             reasons += [Reason("output", f"output {name} {fate}") for name, fate in altered.items()]
-        if record.invalidated:
-            reasons.insert(0, Reason("invalidated", "it was invalidated"))
+        if is_invalidated(self._paths.folder(node)):
+            reasons.insert(0, INVALIDATED)
         if reasons:
             return Assessment("stale", tuple(sorted(reasons, key=lambda reason: reason.kind == "upstream")), record)
         return Assessment("done", (), record, record.lineage)
@@ -159,7 +160,7 @@ class Assessor:
         return self._judge_failure(node, start, known, Reason("attempt", failure))
 
     def _judge_failure(self, node: Node, start: Start, known: Known, failure: Reason) -> Assessment:
-        if not wants_resume(node):
+        if not wants_resume(node) or is_invalidated(self._paths.folder(node)):
             return Assessment("failed", (failure,))
         changes = self._fingerprints.differences(node, start.fingerprint, self._fingerprints.take(node, known), known)
         return Assessment("failed", (failure, *changes), None, "" if changes else start.lineage)
@@ -191,9 +192,8 @@ class Assessor:
             outputs = {name: identify_unread(path, token) for name, path in paths.items()}
         if doubts := adoption.discrepancies(folder, node, node.task.untracked):
             self.doubts[node.key] = doubts
-        invalidated = os.path.exists(f"{folder}/{adoption.INVALIDATED_FILE}")
         notes = adoption.ADOPTED, *doubts
-        record = Record(VERSION, node.name, token, token, fingerprint, outputs, None, ended, None, invalidated, notes)
+        record = Record(VERSION, node.name, token, token, fingerprint, outputs, finished=ended, notes=notes)
         if write and not add_record(folder, record, None):
             return read_record(folder) or record
         return record
@@ -204,7 +204,7 @@ class Assessor:
 
 
 def wants_resume(node: Node) -> bool:
-    return node.dot_params.get("resume", "").lower() in ("true", "t", "1", "enable")
+    return BOOLEANS.get(node.dot_params.get("resume", "").lower(), False)
 
 
 def _literal_beginnings(node: Node) -> list[str]:

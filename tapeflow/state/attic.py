@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tapeflow.files import list_names, remove
 from tapeflow.state.paths import ATTIC
+from tapeflow.workflow.graph import Workflow
+from tapeflow.workflow.values import Constant, walk
 
 _STAMP = "%Y%m%d-%H%M%S.%f"
 
@@ -50,6 +52,20 @@ def keys(root: str) -> list[str]:
     """Every realization that has something in the attic, whether or not the workflow still has it."""
     attic = f"{root}/{ATTIC}"
     return sorted(f"{task}/{name}" for task in list_names(attic) for name in list_names(f"{attic}/{task}"))
+
+
+def in_use(workflow: Workflow, found: list[Entry]) -> list[Entry]:
+    """The entries that the workflow names a path in, or that a realization's folder or output is a link to."""
+    paths = []
+    for task in workflow.tasks.values():
+        values = walk(*task.inputs.values(), *task.params.values())
+        paths += [value.text for value in values if isinstance(value, Constant) and "/" in value.text]
+        top = f"{workflow.output_root}/{task.name}"
+        homes = [top] if workflow.directives.flat else [f"{top}/{name}" for name in list_names(top)]
+        own = (path for home in homes for path in (home, *(f"{home}/{file}" for file in task.outputs.values())))
+        paths += filter(os.path.islink, own)
+    reached = [real for path in paths if ATTIC in (real := f"{os.path.realpath(path)}/")]
+    return [entry for entry in found if any(real.startswith(f"{os.path.realpath(entry.path)}/") for real in reached)]
 
 
 def contents(entry: Entry) -> str:

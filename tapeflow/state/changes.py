@@ -13,7 +13,7 @@ from tapeflow.state.assess import Found, MissingOutputs
 from tapeflow.state.attempt import DONE, close
 from tapeflow.state.claim import hold
 from tapeflow.state.fingerprint import Known, settled
-from tapeflow.state.paths import EXIT_CODE_FILE, STDERR_FILE, STDOUT_FILE, is_alias
+from tapeflow.state.paths import EXIT_CODE_FILE, INVALIDATED_FILE, STDERR_FILE, STDOUT_FILE, is_alias
 from tapeflow.state.record import VERSION, Fingerprint, Record, Start, write_record, write_start
 from tapeflow.state.staleness import UNKNOWN, UNRECORDED
 from tapeflow.state.store import Store
@@ -36,12 +36,10 @@ def apply(store: Store, change: Callable[[Store, Node, Known], None], nodes: lis
 
 
 def invalidate(store: Store, node: Node) -> None:
-    """Have the node run afresh. A result stays where it is until then, so `accept` can undo this."""
-    with _held(store, node) as found:
-        if isinstance(found, Record):
-            write_record(store.folder(node), replace(found, invalidated=True))
-        else:
-            store.set_aside(node)
+    """Have the node run afresh. Its folder stays as it is until then, so `accept` can undo this."""
+    with _held(store, node):
+        if os.path.isdir(folder := store.folder(node)):
+            write_file(f"{folder}/{INVALIDATED_FILE}", "")
 
 
 def accept(store: Store, node: Node, known: Known) -> None:
@@ -55,6 +53,7 @@ def accept(store: Store, node: Node, known: Known) -> None:
             fingerprint = _present_fingerprint(store, node, found, known)
             start = found if isinstance(found, Start) else Start(VERSION, node.name, token, token, fingerprint)
             write_start(folder, replace(start, fingerprint=fingerprint))
+        remove(f"{folder}/{INVALIDATED_FILE}")
 
 
 def mark_done(store: Store, node: Node, known: Known) -> None:
@@ -71,6 +70,7 @@ def mark_done(store: Store, node: Node, known: Known) -> None:
         lineage = found.lineage if isinstance(found, Record | Start) else token
         record = Record(VERSION, node.name, token, lineage, fingerprint, outputs, finished=time.time(), notes=(MARKED,))
         write_record(folder, record)
+        remove(f"{folder}/{INVALIDATED_FILE}")
         store.paths.link_alias(node)
 
 
@@ -122,9 +122,7 @@ def _accepted(store: Store, node: Node, record: Record, known: Known) -> Record:
     if len(kept) < len(fingerprint.outputs):
         outputs = store.assessor.identify_outputs(node, fingerprint, new_token()) | kept
     notes = tuple(dict.fromkeys((*record.notes, ACCEPTED)))
-    return replace(
-        record, realization=node.name, fingerprint=fingerprint, outputs=outputs, invalidated=False, notes=notes
-    )
+    return replace(record, realization=node.name, fingerprint=fingerprint, outputs=outputs, notes=notes)
 
 
 def _present_fingerprint(store: Store, node: Node, found: Found, known: Known) -> Fingerprint:

@@ -20,7 +20,6 @@ Known = Mapping[str, Assessment]
 class Fingerprints:
     def __init__(self, workflow: Workflow, files: InputFiles, packages: Packages) -> None:
         self._home = os.path.dirname(workflow.path)
-        self._untracked = workflow.directives.untracked
         self._files = files
         self._packages = packages
 
@@ -34,7 +33,7 @@ class Fingerprints:
             inputs[name] = [
                 (_label(source.node, source.name), _identity(known[source.node.key], source.name, bool(awaited)))
                 if source.node
-                else self._literal(name, source)
+                else self._literal(source, name not in task.untracked)
                 for source in sources
             ]
         packages = {name: self._packages.identity(name) for name in task.packages} if task.packages else {}
@@ -59,12 +58,12 @@ class Fingerprints:
             for source in sources
             if source.node
         }
-        return compare(settled(stored, node, known), current, node.task.untracked | self._untracked, producers)
+        return compare(settled(stored, node, known), current, node.task.untracked, producers)
 
-    def _literal(self, name: str, source: Input) -> Source:
+    def _literal(self, source: Input, tracked: bool) -> Source:
         """A path that moves with the workflow is kept relative to it."""
         path = source.name
-        identity = "untracked" if name in self._untracked else self._files.identity(path)
+        identity = self._files.identity(path) if tracked else "untracked"
         if source.span.text.lstrip("\"'").startswith(".."):
             return os.path.relpath(path, self._home), identity
         return f"{path}/".removeprefix(f"{self._home}/").removesuffix("/") or ".", identity

@@ -3,7 +3,8 @@
 - `content:HASH` for a small output, so that a rerun which gives the same bytes stops there.
 - `paths:HASH` for a small output that names a path. The same bytes may now lead to other contents,
   so the hash takes in what its producer read.
-- `attempt:TOKEN` for anything else: a large output, a link out of the folder, or one that names its own folder.
+- `attempt:TOKEN` for an output whose bytes are not read or do not tell: a large one, a link out of the folder, one that
+  names its own folder, and an empty one, which by custom marks work done elsewhere.
 """
 
 import hashlib
@@ -52,7 +53,7 @@ def identify(
     except (_NoContentHash, PermissionError):
         return identify_unread(path, token)
     files = {
-        entry.name: (entry.status.st_size, entry.status.st_mtime_ns, digest(entry.content))
+        entry.name: (len(entry.content), entry.status.st_mtime_ns, digest(entry.content))
         for entry in entries
         if stat.S_ISREG(entry.status.st_mode) and entry.name.isprintable()
         if IGNORED_NAMES.isdisjoint(entry.name.split("/"))
@@ -63,7 +64,8 @@ def identify(
 
     roots = _spellings([root])
     named_root = root if mentions(roots) else None
-    if named_root and mentions(_spellings([folder])):
+    is_marker = len(entries) == 1 and not entries[0].content
+    if is_marker or (named_root and mentions(_spellings([folder]))):
         return Output(f"attempt:{token}", files, named_root)
     listing = [(os.fsencode(entry.name), entry.kind, digest(_without(roots, entry.content))) for entry in entries]
     if named_root or mentions(_clues(fingerprint, input_paths)):
@@ -73,6 +75,8 @@ def identify(
 
 
 def identify_unread(path: str, token: str) -> Output:
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        os.close(os.open(path, os.O_RDONLY))  # until a file is opened, NFS may give a size from before it was finished
     status = os.stat(path)
     files = {"": (status.st_size, status.st_mtime_ns, "")} if stat.S_ISREG(status.st_mode) else {}
     return Output(f"attempt:{token}", files)
@@ -107,11 +111,14 @@ def _without(roots: list[bytes], content: bytes) -> bytes:
 
 
 def _clues(fingerprint: Fingerprint, input_paths: Iterable[str]) -> list[bytes]:
-    # An input that names paths may have passed on any path at all.
-    if any(identity.startswith("paths:") for sources in fingerprint.inputs.values() for _, identity in sources):
-        return [b"/"]
-    # A relative path may lead to an input too.
-    return [*_spellings(input_paths), b"../"] if fingerprint.inputs or fingerprint.packages else []
+    """What a path to anything that the producer read would contain."""
+    if not fingerprint.inputs and not fingerprint.packages:
+        return []
+    clues = [*_spellings(input_paths), b"../"]
+    kinds = {identity.partition(":")[0] for sources in fingerprint.inputs.values() for _, identity in sources}
+    if kinds & {"paths", "attempt", "lineage"}:  # such an input may have passed on any path at all
+        clues += [b"/" + name for name in os.listdir(b"/")]
+    return clues
 
 
 def _read_small(path: str, folder: str) -> list[_Entry]:

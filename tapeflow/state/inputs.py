@@ -23,7 +23,7 @@ from tapeflow.state.staleness import MISSING
 HASHED_BYTES = 4 * 2**30
 HASHED_FILES = 10_000
 
-_CACHED_FROM = 64 * 1024
+_SAVED_FROM = 64 * 1024
 # A file written this lately could change again without its times showing it.
 _SETTLING_SECONDS = 2
 
@@ -57,18 +57,20 @@ class InputFiles:
         return self._identities[path]
 
     def forget(self) -> None:
-        """Look at the files afresh from now on, and keep the hashes for other processes."""
+        """Look at the files afresh from now on."""
         self._identities.clear()
-        if self._unsaved:
+
+    def save(self) -> None:
+        """Keep the costly hashes for other processes."""
+        if self._unsaved and self._cache:
+            costly = {key: entry for key, entry in self._cache.items() if entry[0][0] >= _SAVED_FROM}
             # Fails in a read-only folder, and before the first run has made one.
             with contextlib.suppress(OSError):
-                write_atomically(self._cache_path, msgspec.json.encode(self._cache))
+                write_atomically(self._cache_path, msgspec.json.encode(costly))
                 self._unsaved = False
 
     def digest(self, path: str, status: os.stat_result) -> str:
         """The hash of one plain file."""
-        if status.st_size < _CACHED_FROM:
-            return file_digest(path)
         if self._cache is None:
             self._cache = self._read_cache()
         key, stamp = ascii(path), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
@@ -78,7 +80,7 @@ class InputFiles:
         found = file_digest(path)
         if settled:
             self._cache[key] = stamp, found
-            self._unsaved = True
+            self._unsaved |= status.st_size >= _SAVED_FROM
         return found
 
     def own_entries(self, folder: str, names: list[str]) -> set[str]:

@@ -17,6 +17,7 @@ STDOUT_FILE = "ducttape_stdout.txt"
 STDERR_FILE = "ducttape_stderr.txt"
 EXIT_CODE_FILE = "ducttape_exit_code.txt"
 SCRIPT_FILE = "ducttape_task.sh"
+INVALIDATED_FILE = "ducttape.INVALIDATED"
 METRICS_FILE = "metrics.jsonl"
 
 
@@ -63,6 +64,10 @@ class Paths:
     def _alias(self, node: Node, branches: dict[str, str]) -> str | None:
         name = full_name(branches, self._directives.delimiter)
         return None if name == node.name or self._directives.flat else f"{self.root}/{node.task.name}/{name}"
+
+
+def is_invalidated(folder: str) -> bool:
+    return os.access(f"{folder}/{INVALIDATED_FILE}", os.F_OK)  # faster than `exists`, which raises and catches
 
 
 def is_alias(path: str) -> bool:

@@ -5,7 +5,8 @@ Format, version 1. Two JSON files, each renamed into place:
 - `tapeflow_start.json`, a `Start`, is written before an attempt runs.
 - `tapeflow_record.json`, a `Record`, is written last, after a success. It alone makes a result count.
 
-Neither depends on where the output folder lies, so the folder can be moved.
+Neither depends on where the output folder lies, so the folder can be moved. An empty file `ducttape.INVALIDATED`
+beside them asks for a rerun, as it does of ducttape.
 """
 
 import os
@@ -68,7 +69,6 @@ class Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     started: float | None = None  # seconds since 1970
     finished: float | None = None
     peak_memory: int | None = None  # bytes
-    invalidated: bool = False
     notes: tuple[str, ...] = ()  # how it came to count, if not simply by running
 
     @property

@@ -23,6 +23,9 @@ class Reason(msgspec.Struct, frozen=True, gc=False):
     upstream: tuple[str, ...] = ()  # the realizations in which to look for the cause
 
 
+INVALIDATED = Reason("invalidated", "it was invalidated")
+
+
 class Assessment(msgspec.Struct, frozen=True, gc=False):
     """Where a realization stands."""
 

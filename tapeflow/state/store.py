@@ -12,7 +12,7 @@ from tapeflow.state.attempt import Attempt
 from tapeflow.state.fingerprint import Fingerprints, Known
 from tapeflow.state.inputs import InputFiles, matches
 from tapeflow.state.packages import Packages
-from tapeflow.state.paths import ATTIC, PACKAGES, PRIVATE, Paths, is_alias
+from tapeflow.state.paths import ATTIC, PACKAGES, PRIVATE, Paths, is_alias, is_invalidated
 from tapeflow.state.record import VERSION, Record, Start, write_start
 from tapeflow.state.staleness import Assessment
 from tapeflow.workflow.graph import Graph, Node
@@ -53,8 +53,9 @@ class Store:
         Work that ducttape finished, or that ended while no engine watched, counts as done.
         Only with `settle` is it given its record.
         """
-        assessments = self.assessor.assess(self.graph.with_ancestors(nodes), settle)
         self._files.forget()
+        assessments = self.assessor.assess(self.graph.with_ancestors(nodes), settle)
+        self._files.save()
         if settle:
             self.packages.pin()
         return assessments
@@ -75,8 +76,9 @@ class Store:
         self._files.forget()
         parents = self._parents(node)
         fingerprint = self.fingerprints.take_at_start(node, parents)
+        self._files.save()
         found, lineage, moved = self.assessor.look(node), token, None
-        unfinished = found if resume and isinstance(found, Start) else None
+        unfinished = found if resume and isinstance(found, Start) and not is_invalidated(self.folder(node)) else None
         if unfinished and not self.fingerprints.differences(node, unfinished.fingerprint, fingerprint, parents):
             lineage = unfinished.lineage
         else:

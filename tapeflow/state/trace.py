@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tapeflow.state import attic
 from tapeflow.state.fingerprint import Known
+from tapeflow.state.paths import is_invalidated
 from tapeflow.state.record import DamagedFile, Fingerprint, Record, read_record
-from tapeflow.state.staleness import Reason
+from tapeflow.state.staleness import INVALIDATED, Reason
 from tapeflow.state.store import Store
 from tapeflow.workflow.graph import Node
 
@@ -20,9 +21,8 @@ class Cause(NamedTuple):
 
 
 def trace(store: Store, nodes: Sequence[Node], assessments: Known) -> Iterator[Cause]:
-    """Each node, followed by the realizations that its reasons lead to. None comes twice."""
+    """Each node, followed by the realizations that its reasons lead to. None is explained twice."""
     seen: set[Node] = set()
-    asked = set(nodes)
     # A node, its depth, and the fingerprint of the consumer that led to it.
     stack: list[tuple[Node, int, Fingerprint | None]] = [(node, 0, None) for node in reversed(nodes)]
     while stack:
@@ -33,33 +33,26 @@ def trace(store: Store, nodes: Sequence[Node], assessments: Known) -> Iterator[C
         reasons: Sequence[Reason] = found.reasons
         record = found.record
         if found.state == "done" and record and consumer:
-            earlier = _result_read_by(store, node, consumer)
-            reasons, record = _changes_since(store, node, earlier, record, assessments), earlier
-        if reasons or found.state != "done" or node in asked:
-            if found.state != "done" or consumer:
-                seen.add(node)
-            yield Cause(node, found.state, reasons, depth)
+            reasons, record = _changes_since(store, node, record, consumer, assessments)
+        if reasons or found.state != "done":  # one that is simply done may yet come up as a cause
+            seen.add(node)
+        yield Cause(node, found.state, reasons, depth)
         upstream = {key for reason in reasons for key in reason.upstream}
         fingerprint = record.fingerprint if record else None
         stack += [(parent, depth + 1, fingerprint) for parent in reversed(node.parents) if parent.key in upstream]
 
 
-def _result_read_by(store: Store, node: Node, consumer: Fingerprint) -> Record | None:
-    """The record, now in the attic, of the result that the consumer read."""
+def _changes_since(
+    store: Store, node: Node, now: Record, consumer: Fingerprint, known: Known
+) -> tuple[list[Reason], Record | None]:
+    """How the node's result differs from the one that the consumer read, and that one's record from the attic."""
     sources = (source for sources in consumer.inputs.values() for source in sources)
     read = {identity for label, identity in sources if label.startswith(f"{node.key}/")}
     for entry in reversed(attic.entries(store.root, node.key)):
         with suppress(DamagedFile):
-            record = read_record(entry.path)
-            if record and read <= {f"lineage:{record.lineage}", *(one.identity for one in record.outputs.values())}:
-                return record
-    return None
-
-
-def _changes_since(store: Store, node: Node, earlier: Record | None, now: Record, known: Known) -> list[Reason]:
-    if earlier is None:
-        return [Reason("record", "its output is not the one that was read, which is no longer in the attic")]
-    reasons = store.fingerprints.differences(node, earlier.fingerprint, now.fingerprint, known)
-    if earlier.invalidated:
-        reasons.insert(0, Reason("invalidated", "it was invalidated"))
-    return reasons or [Reason("record", "it ran again, unchanged")]
+            then = read_record(entry.path)
+            if then and read <= {f"lineage:{then.lineage}", *(output.identity for output in then.outputs.values())}:
+                reasons = [INVALIDATED] if is_invalidated(entry.path) else []
+                reasons += store.fingerprints.differences(node, then.fingerprint, now.fingerprint, known)
+                return reasons or [Reason("record", "it ran again, unchanged")], then
+    return [Reason("record", "its output is not the one that was read, which is no longer in the attic")], None

@@ -3,6 +3,8 @@
 import os
 from typing import IO
 
+import msgspec
+
 from tapeflow.errors import RunError, TapeflowError
 from tapeflow.files import read_bytes
 from tapeflow.state.environment import last_words, run_script
@@ -51,12 +53,11 @@ class ScriptedVersioner:
 
     is_local = False
 
-    def __init__(self, package: Package, actions: dict[str, str], variables: dict[str, str], origin: str) -> None:
+    def __init__(self, package: Package, actions: dict[str, str], request: object, origin: object) -> None:
         self._package = package
         self._actions = actions
-        self._variables = variables
-        self.origin = origin  # whatever besides the version decides what is checked out
-        self.request = repr((package.versioner, sorted(package.dot_params.items()), actions["repo_version"]))
+        self.request = _spelled(request)  # whatever decides the version, besides the passing of time
+        self.origin = _spelled(origin)  # whatever decides the files, besides the version
 
     def repo_version(self) -> str:
         (version,) = self._ask("repo_version", None, "version")
@@ -83,7 +84,7 @@ class ScriptedVersioner:
         return [answer.strip().partition("\n")[0].strip() for answer in answers]
 
     def _run(self, action: str, variables: dict[str, str], folder: str, log: IO[bytes]) -> None:
-        if status := run_script(self._actions[action], self._variables | variables, folder, log):
+        if status := run_script(self._actions[action], self._package.dot_params | variables, folder, log):
             message = f"{action} of package '{self._package.name}' ended with exit status {status}{last_words(log)}"
             raise RunError(message, self._package.span)
 
@@ -121,20 +122,21 @@ Versioner = ScriptedVersioner | DiskVersioner
 
 
 def versioner_of(package: Package, workflow: Workflow, files: InputFiles) -> Versioner:
-    variables = package.dot_params
+    params = package.dot_params
     if declared := workflow.versioners.get(package.versioner):
         actions = {name: action.body.text for name, action in declared.actions.items()}
-        return ScriptedVersioner(package, actions, variables, repr((sorted(variables.items()), actions["checkout"])))
+        return ScriptedVersioner(package, actions, (params, actions["repo_version"]), (params, actions["checkout"]))
     if package.versioner == "disk":
         return DiskVersioner(package, files)
-    repo = variables["repo"]
     if package.versioner == "svn":
-        return ScriptedVersioner(package, _BUILT_IN["svn"], variables, repo)
-    # A commit is the same wherever it comes from.
-    local = _anchored(package, repo)
-    return ScriptedVersioner(
-        package, _BUILT_IN["git"], variables | {"repo": local if os.path.exists(local) else repo}, ""
-    )
+        return ScriptedVersioner(package, _BUILT_IN["svn"], ("svn", params), params["repo"])
+    if os.path.exists(local := _anchored(package, params["repo"])):
+        package = msgspec.structs.replace(package, dot_params=params | {"repo": local})
+    return ScriptedVersioner(package, _BUILT_IN["git"], ("git", params), None)  # a commit is the same anywhere
+
+
+def _spelled(value: object) -> str:
+    return msgspec.json.encode(value, order="sorted").decode()
 
 
 def _anchored(package: Package, path: str) -> str:
