@@ -23,7 +23,7 @@ _ANSI_QUOTED = re.compile(r"\$'(?:[^'\\]|\\.)*+'", re.DOTALL)
 _BACKQUOTED = re.compile(r"`(?:[^`\\]|\\.)*+`", re.DOTALL)
 _EXPANSION = re.compile(r"(?<!\\)\$(?:\{[!#]?)?([A-Za-z_]\w*)", re.ASCII)
 _REST_OF_LINE = re.compile(r"[^\n]*")
-_LINE_END = re.compile(r"[ \t]*(?:\n|#|//|/\*)")
+_BEFORE_THE_MARGIN = re.compile(r"[ \t]*+(?:(?:#|//)[^\n]*+)?\s*+(?<=\n)")
 _BLOCK_START = re.compile(r"(?:task|func|package|submitter|versioner|summary|plan|action|of) +\w|global\s*\{")
 _STOP_WITHIN = {
     '"': re.compile(r'["\\`$]'),
@@ -118,7 +118,7 @@ class _Scanner:
             elif operator == "{":
                 self._opening_brace(frame, opening)
             elif operator == "}":
-                if self._closing_brace(frame):
+                if self._closing_brace(frame, opening):
                     break
             elif operator == ")" and frame.next is not _Next.CASE_PATTERN and self.depth > 1:
                 break
@@ -172,7 +172,7 @@ class _Scanner:
         frame.expect(_Next.ARGUMENT)
         self._word(_WORD_STOP)
 
-    def _closing_brace(self, frame: _Frame) -> bool:
+    def _closing_brace(self, frame: _Frame, opening: int) -> bool:
         """Whether the brace just passed ends the body."""
         if frame.next is _Next.COMMAND and frame.groups:
             frame.groups -= 1
@@ -183,7 +183,8 @@ class _Scanner:
             if frame.next is _Next.COMMAND or self.workflow_resumes(self.position):
                 return True
             self.first_doubtful_brace = self.first_doubtful_brace or self.position - 1
-            self.may_have_overrun |= bool(_LINE_END.match(self.text, self.position))
+            on_one_line = self.text.rfind("\n", opening, self.position) < 0
+            self.may_have_overrun |= on_one_line or bool(_BEFORE_THE_MARGIN.match(self.text, self.position))
         self._word(_WORD_STOP)
         return False
 

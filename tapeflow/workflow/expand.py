@@ -25,16 +25,31 @@ def expand_goals(workflow: Workflow, lines: list[list[Goal]], findings: Findings
     reached: list[Node] = []
     with long_chains():
         for line in lines:
-            found = [node for goal in line for node in _reach(workflow, realizer, goal, findings)]
-            if line and not found and not line[0].one_off:
-                findings.error("this line selects nothing", line[0].span, "Name branches that this task can take.")
-            reached += found
+            reached += _reach_line(workflow, realizer, line, findings)
     # What was worked out on the way to a realization that a graft then ruled out is not needed.
     everything = Graph(workflow, list(realizer.nodes.values()), ())
     return Graph(workflow, everything.with_ancestors(reached), tuple(findings.warnings))
 
 
-def _reach(workflow: Workflow, realizer: Realizer, goal: Goal, findings: Findings) -> list[Node]:
+def _reach_line(workflow: Workflow, realizer: Realizer, line: list[Goal], findings: Findings) -> list[Node]:
+    nodes: list[Node] = []
+    unmet: list[tuple[Goal, Graft]] = []
+    for goal in line:
+        found = _reach(workflow, realizer, goal)
+        nodes += [node for node in found if isinstance(node, Node)]
+        unmet += [(goal, graft) for graft in found if isinstance(graft, Graft)][:1]
+    for goal, graft in unmet:
+        if not (nodes and goal.one_off):
+            report = findings.warn if nodes or goal.one_off else findings.error
+            message = f"task '{goal.task.name}' is left out where the source of this graft lacks its branch point"
+            hint = "Graft the outer branch point as well, or select only the outer branch that holds this one."
+            report(message, graft.span, hint)
+    if line and not nodes and not unmet:
+        findings.error("this line selects nothing", line[0].span, "Name branches that this task can take.")
+    return nodes
+
+
+def _reach(workflow: Workflow, realizer: Realizer, goal: Goal) -> list[Node | Graft]:
     task = goal.task
     realizer.subsets = goal.subsets
     choices = realizer.baselines.copy()
@@ -43,18 +58,9 @@ def _reach(workflow: Workflow, realizer: Realizer, goal: Goal, findings: Finding
     allowed = {point: branches for point, branches in goal.allowed.items() if branches and point in task.points}
     widen = _one_off(workflow, allowed, choices) if goal.one_off else None
     found = [result for result, _ in realizer.explore(task, realizer.realize, choices, allowed, widen)]
-
-    nodes = [node for node in found if isinstance(node, Node)]
-    if len(nodes) < len(found) and not (nodes and goal.one_off):
-        graft = next(graft for graft in found if isinstance(graft, Graft))
-        findings.warn(
-            f"task '{task.name}' is left out under the branches where the source of this graft lacks its branch point",
-            graft.span,
-            "Graft the outer branch point as well, or select only the outer branch that holds this one.",
-        )
     if barred := {point for point, branches in goal.allowed.items() if not branches}:
-        return [node for node in nodes if barred.isdisjoint(node.branches)]
-    return nodes
+        return [one for one in found if isinstance(one, Graft) or barred.isdisjoint(one.branches)]
+    return found
 
 
 def _one_off(workflow: Workflow, free: dict[str, Sequence[str]], choices: Choices) -> Callable[[str], Sequence[str]]:
