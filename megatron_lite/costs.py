@@ -1,9 +1,10 @@
 """What a step costs in arithmetic and in memory, worked out without building the model."""
 
+from itertools import product
 from typing import NamedTuple
 
 from megatron_lite.architecture import Architecture
-from megatron_lite.layout import Layout, rank_pieces, round_up, stage_layers, tensor_share
+from megatron_lite.layout import Layout, layer_pieces, rank_pieces, round_up, stage_layers, tensor_share
 from megatron_lite.settings import Recompute, StepSettings, tensor_role
 
 # How many logits the loss holds at a time. A GPU needs long products; a CPU needs less memory traffic.
@@ -40,54 +41,50 @@ def loss_chunk(architecture: Architecture, tp: int, on_cpu: bool) -> int:
 def memory_per_rank(
     architecture: Architecture, layout: Layout, settings: StepSettings, seq_length: int, micro_batches: int
 ) -> Memory:
-    """On the GPU that needs most. `micro_batches` is what one data-parallel rank runs in a step."""
-    ranks = ((tp_rank, stage) for tp_rank in {0, layout.tp - 1} for stage in range(layout.pp))
-    return max((_memory(architecture, layout, settings, seq_length, micro_batches, *at) for at in ranks), key=sum)
-
-
-def _memory(
-    model: Architecture,
-    layout: Layout,
-    settings: StepSettings,
-    length: int,
-    micro_batches: int,
-    tp_rank: int,
-    stage: int,
-) -> Memory:
-    pieces = rank_pieces(model, layout, tp_rank, stage)
-    held = sum(piece.size for piece in pieces)
-    trained = sum(piece.size for piece in pieces if tensor_role(piece.name) not in settings.frozen)
+    """An upper bound for the GPU that needs most. `micro_batches` is what one data-parallel rank runs in a step."""
     width = 2 if settings.precision == "bf16" else 4
     copies = 2 + (settings.precision == "bf16") + (settings.ema_decay is not None)
-
-    tokens = settings.micro_batch_size * round_up(length, layout.tp)
-    per_token = _layer_bytes(model, layout.tp, tp_rank, settings, length)
-    kept = sum(per_token[settings.recompute_for(layer)] for layer in stage_layers(model, layout, stage))
-    # While one block runs backward it holds all its activations, as much again in gradients, and gathered tokens.
-    working = tokens * (2 * per_token["none"] + 4 * width * model.hidden_size)
-    working += (
-        width
-        * sum(piece.size for piece in pieces if piece.name.startswith("model.layers."))
-        // max(len(stage_layers(model, layout, stage)), 1)
-    )
-    if stage == layout.pp - 1:
-        logits = min(tokens, loss_chunk(model, layout.tp, on_cpu=False)) * -(-model.vocab_size // layout.tp)
-        working = max(working, 8 * logits + tokens * model.hidden_size * (3 * width + 12 // layout.tp))
-    activations = min(micro_batches, layout.pp - stage) * tokens * kept + working
-    return Memory(width * held, 4 * trained, 4 * copies * trained // layout.dp, activations)
+    tokens = settings.micro_batch_size * round_up(seq_length, layout.tp)
+    found = []
+    for tp_rank, stage in product({0, layout.tp - 1}, range(layout.pp)):
+        pieces = rank_pieces(architecture, layout, tp_rank, stage)
+        trained = sum(piece.size for piece in pieces if tensor_role(piece.name) not in settings.frozen)
+        per_token = _kept_per_token(architecture, layout.tp, tp_rank, width)
+        kept = sum(per_token[settings.recompute_for(layer)] for layer in stage_layers(architecture, layout, stage))
+        working = _block_workspace(architecture, layout.tp, tp_rank, tokens, width)
+        if stage == layout.pp - 1:
+            working = max(working, _loss_workspace(architecture, layout.tp, tokens, width))
+        activations = min(micro_batches, layout.pp - stage) * tokens * kept + working
+        weights = width * sum(piece.size for piece in pieces)
+        found.append(Memory(weights, 4 * trained, 4 * copies * trained // layout.dp, activations))
+    return max(found, key=sum)
 
 
-def _layer_bytes(
-    model: Architecture, tp: int, tp_rank: int, settings: StepSettings, length: int
-) -> dict[Recompute, int]:
-    """What a block keeps of each token for its backward pass."""
-    share, width = tensor_share(model, tp, tp_rank), 2 if settings.precision == "bf16" else 4
+def _kept_per_token(model: Architecture, tp: int, tp_rank: int, width: int) -> dict[Recompute, int]:
+    """Bytes that a block keeps for its backward pass when it is not compiled; compiled, it keeps fewer."""
+    share = tensor_share(model, tp, tp_rank)
     hidden, ffn = -(-model.hidden_size // tp), len(share.ffn)
     query, key = len(share.heads) * model.head_size, len(share.kv_heads) * model.head_size
     products = query + 2 * key + 2 * ffn + 2 * hidden
-    between = 2 * query + key + 2 * ffn + 2 * hidden + (query + key) * (model.qk_norm != "none")
+    between = 2 * query + key + 2 * ffn + 2 * hidden
+    normed = 2 * hidden + (query + key) * (model.qk_norm != "none")
+    in_norms = normed * (4 + width if model.norm_style == "llama" else 8)
     return {
-        "none": width * (hidden + products + between),
+        "none": width * (products + between - hidden) + in_norms,
         "selective": width * (hidden + products),
         "full": width * hidden,
     }
+
+
+def _block_workspace(model: Architecture, tp: int, tp_rank: int, tokens: int, width: int) -> int:
+    """A block's activations and their gradients, the tokens gathered from all ranks, and its weights' gradients."""
+    weights = sum(piece.size for piece in layer_pieces(model, tp, tp_rank, 0).values())
+    activations = _kept_per_token(model, tp, tp_rank, width)["none"]
+    return tokens * (2 * activations + 4 * width * model.hidden_size) + width * weights
+
+
+def _loss_workspace(model: Architecture, tp: int, tokens: int, width: int) -> int:
+    """A chunk of logits, also in fp32; the head's gradient; and the final norm, its output and its gradient."""
+    chunk, rows = min(tokens, loss_chunk(model, tp, on_cpu=False)), -(-model.vocab_size // tp)
+    final = tokens * model.hidden_size * (3 * width + 12 // tp)
+    return (2 * width + 4) * chunk * rows + width * rows * model.hidden_size + final

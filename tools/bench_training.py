@@ -221,9 +221,7 @@ def report(contestants: dict[str, Contestant], peaks: list[float], options: argp
         f"\n{options.model}, {options.rows} x {options.length} in {options.precision}; median of {options.rounds} rounds"
     )
     print(f"FLOPs per token = 6 x weights in products + 12 x layers x heads x head size x length = {flops:,}")
-    print(
-        f"matmul peak per rank: {peaks[0] / 1e9:,.0f} GFLOP/s by torch.mm, {peaks[1] / 1e9:,.0f} by the best library\n"
-    )
+    print(f"matmul peak per rank: {peaks[0] / 1e9:,.0f} GFLOP/s by torch.mm, {peaks[1] / 1e9:,.0f} at best\n")
     print(f"{'':38}{'tokens/s':>10}{'speed':>8}{'of torch.mm':>13}{'of best':>9}{'MB/rank':>9}")
     first = statistics.median(contestants["megatron_lite"].seconds)
     for name, contestant in contestants.items():

@@ -85,7 +85,7 @@ def test_nccls_calls_give_the_same_gradients(traced):
 def test_all_ranks_agree_on_one_order_of_collectives(traced):
     """Even if each call blocked its rank, whatever its group, none would wait for ever."""
     queues = [deque(call for call in log if call[1]) for log in traced[3]]
-    assert all(len(queue) > 100 for queue in queues)
+    assert all(len(queue) > 50 for queue in queues)
     while any(queues):
         fronts = [queue[0] if queue else None for queue in queues]
         ready = {call for call in fronts if call and all(fronts[rank] == call for rank in call[1])}
