@@ -111,6 +111,8 @@ class Loader:
 
     def _enter(self, position: Position, weights: Weights) -> Position:
         """Match the stored cursors to this run's sources, and put the mix in force."""
+        if not self.usable(weights):
+            raise UserError("no source of the mix has tokens in this part of the split. Give the part a larger share.")
         position = blending.with_weights(self._follow_moves(position), self.usable(weights))
         cursors, orders = dict(position.cursors), dict(position.orders)
         for name, share in position.weights.items():

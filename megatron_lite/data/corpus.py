@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from megatron_lite.data import streams
 from megatron_lite.data.fields import BadRecord, text_at
 from megatron_lite.data.records import Format, Records, read_records, suffix_format
-from megatron_lite.data.storage import find_files, is_remote
+from megatron_lite.data.storage import RemoteStream, find_files, is_remote
 from megatron_lite.errors import UserError, suggest, warn
 
 T = TypeVar("T")
@@ -62,8 +62,8 @@ class Corpus:
         """A rough measure for a progress bar."""
         file, within = self._file, 0.0
         if file and not file.closed and file.seekable():
-            size = getattr(file.raw, "size", None) or os.fstat(file.fileno()).st_size
-            within = file.tell() / max(size, 1)
+            size = file.raw.size if isinstance(file.raw, RemoteStream) else os.fstat(file.fileno()).st_size
+            within = file.tell() / size if size else 0.0
         return (self._files_done + within) / len(self.paths)
 
     def refuse_to_overwrite(self, outputs: Iterable[Path]) -> None:
@@ -99,7 +99,7 @@ def _expand(name: str) -> list[str]:
     if not found:
         dataset = "" if is_remote(name) else f" For a Hugging Face dataset, write {DATASET_PREFIX}NAME."
         raise UserError(f"there is no file at {name}. Check the path.{dataset}")
-    if len(found) == 1 or re.search(r"[*?[][^/]*$", name):
+    if len(found) == 1 or (re.search(r"[*?[][^/]*$", name) and not os.path.isdir(name)):
         return found
     return _saved_dataset(found) or _data_files(name, found)
 

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import os
 import time
 from abc import ABC, abstractmethod
@@ -62,7 +63,7 @@ class _LocalBlob(Blob):
 
 class _RemoteBlob(Blob):
     def __init__(self, url: str, cache: Cache) -> None:
-        self._system, self._key = file_system(url)
+        self._system, self._key = _file_system(url)
         self._cache = cache
         info = _retry(url, lambda: self._system.info(self._key), _ATTEMPTS_WHILE_OPENING)
         if info["type"] != "file":
@@ -90,16 +91,39 @@ class _RemoteBlob(Blob):
 
     def _fetch(self, start: int, end: int) -> bytes:
         content: bytes = _retry(self.path, lambda: self._system.cat_file(self._key, start=start, end=end))
+        if len(content) == self.size != end - start:
+            raise UserError(f"the server of {self.path} ignores byte ranges. Download the file and name the copy.")
         if len(content) != end - start:
             raise self._changed()
         return content
+
+
+class RemoteStream(io.RawIOBase):
+    """A remote file that is read from end to end, with retries and no cache."""
+
+    def __init__(self, url: str) -> None:
+        system, key = _file_system(url)
+        self._url, self._file = url, _retry(url, lambda: system.open(key, "rb"), _ATTEMPTS_WHILE_OPENING)
+        self.size: int | None = getattr(self._file, "size", None)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return bool(self._file.seekable())
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        return int(_retry(self._url, lambda: self._file.readinto(buffer)))
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def file_system(url: str) -> tuple[Any, str]:
+def _file_system(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
     import fsspec
 
@@ -143,7 +167,7 @@ def _raise_unless_file(error: OSError) -> None:
 
 
 def _find_remote(pattern: str) -> list[str]:
-    system, key = file_system(pattern)
+    system, key = _file_system(pattern)
     # The listing of a web address is the links on its page.
     if pattern.startswith(("http://", "https://")):
         return [pattern] if system.exists(key) else []
@@ -164,6 +188,8 @@ def _retry(url: str, request: Callable[[], T], attempts: int | None = None) -> T
             raise
         except PermissionError as error:
             raise UserError(f"cannot read {url}: {error}. Check your credentials.") from None
+        except ValueError as error:
+            raise UserError(f"cannot read {url}: {error}") from None
         except Exception as error:  # Each storage client has its own family of errors.
             if (wait := next(waits, None)) is None:
                 raise RunError(f"cannot read {url}, in several attempts: {error}") from None

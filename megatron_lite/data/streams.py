@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TextIO
 
 import zstandard
 
-from megatron_lite.data.storage import file_system, is_remote
+from megatron_lite.data.storage import RemoteStream, is_remote
 from megatron_lite.errors import UserError
 from megatron_lite.files import detect_encoding
 
@@ -60,10 +60,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 
 
 def open_bytes(path: str) -> io.BufferedReader:
-    if not is_remote(path):
-        return open(path, "rb", buffering=_BUFFER_BYTES)
-    system, key = file_system(path)
-    return io.BufferedReader(system.open(key, "rb"), _BUFFER_BYTES)
+    return io.BufferedReader(RemoteStream(path) if is_remote(path) else io.FileIO(path), _BUFFER_BYTES)
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:

@@ -90,7 +90,7 @@ def open_token_files(patterns: Sequence[str], dtype: str | None, cache: Cache) -
 
 def _token_paths(pattern: str, dtype: str | None, cache: Cache) -> list[str]:
     """The files that hold the ids: of a pair, the .bin."""
-    if not re.search(r"[*?[]", pattern) and any(open_blob(pattern + end, cache) for end in (".idx", ".bin")):
+    if "*" not in pattern and any(open_blob(pattern + end, cache) for end in (".idx", ".bin")):
         return [f"{pattern}.bin"]
     found = find_files(pattern) or find_files(f"{pattern}.idx")
     if not found:

@@ -1,0 +1,180 @@
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megatron_lite.data import preprocess
+from megatron_lite.data.cache import Cache
+from megatron_lite.data.token_files import open_token_files
+from megatron_lite.data.tokenizer import load_tokenizer
+from megatron_lite.data.workers import available_cores, ordered_map
+from megatron_lite.errors import RunError
+from tests.support.tokens import (
+    PAIR_A,
+    PAIR_B,
+    RECORDED,
+    SENTENCEPIECE,
+    byte_level_tokenizer,
+    recorded,
+    script,
+    write_jsonl,
+)
+from tests.support.toolchain import megatron_lite
+
+MEGATRON_FLAGS = ("--tokenizer_type=SentencePieceTokenizer", f"--vocab_file={SENTENCEPIECE}", "--chunk_size=32")
+
+
+def pair_bytes(prefix):
+    return [Path(f"{prefix}.{suffix}").read_bytes() for suffix in ("bin", "idx")]
+
+
+def opened(prefix):
+    return open_token_files([str(prefix)], None, Cache())[0]
+
+
+def documents_of(prefix):
+    file = opened(prefix)
+    lengths, bounds = file.index.lengths(), file.index.document_bounds()
+    sequences = [
+        file.read([(file.index.tokens_before(at), length)]).tolist() for at, length in enumerate(lengths.tolist())
+    ]
+    return [sequences[first:last] for first, last in zip(bounds, bounds[1:], strict=False)]
+
+
+def native(corpus, prefix, *flags, tokenizer=SENTENCEPIECE, status=0):
+    return megatron_lite("preprocess", corpus, "--to", prefix, "--tokenizer", tokenizer, *flags, status=status)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("name", ["llm_a", "llm_b", "llm_a_newtokens"])
+def test_the_bytes_are_megatrons_for_any_number_of_workers(tmp_path, monkeypatch, name, workers):
+    """Corpus a begins with an empty text, which crashed Megatron-LM (its issue 62)."""
+    monkeypatch.setattr(preprocess, "_CHARACTERS_PER_CHUNK", 200)
+    monkeypatch.setattr(preprocess, "available_cores", lambda: 3)
+    flags = [f"--input={RECORDED}/corpus_{name[4]}.jsonl", f"--output_prefix={tmp_path / name}", f"--workers={workers}"]
+    flags += ["--append_eod"] if "newtokens" in name else ["--append_eod", "--no_new_tokens"]
+    assert script("tools/preprocess_data.py", *MEGATRON_FLAGS, *flags) == 0
+    assert pair_bytes(tmp_path / f"{name}_text_document") == pair_bytes(RECORDED / f"{name}_text_document")
+
+
+def test_lengths_include_the_eod(tmp_path):
+    """Megatron-LM's issue 431."""
+    texts = ["river", "stone map", "x"]
+    native(write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts]), tmp_path / "out")
+    wanted = [[*ids, 2] for ids in load_tokenizer(SENTENCEPIECE).encode_batch(texts)]
+    assert documents_of(tmp_path / "out") == [[ids] for ids in wanted]
+    assert (tmp_path / "out.bin").stat().st_size == 2 * sum(map(len, wanted))
+    description = opened(tmp_path / "out").description
+    assert (description.documents, description.tokens, description.tokenizer.eod) == (3, sum(map(len, wanted)), 2)
+
+
+def test_several_keys_added_tokens_and_no_eod(tmp_path):
+    corpus = write_jsonl(tmp_path / "in.jsonl", [{"q": "<ask>", "a": ""}, {"q": "river", "a": "<ask>map"}])
+    folder = byte_level_tokenizer(tmp_path / "tokenizer")
+    flags = ("--key", "q", "--key", "a", "--add-token", "<ask>", "--no-eod")
+    assert "1 empty" in native(corpus, tmp_path / "out", *flags, tokenizer=folder).stdout
+    plain = load_tokenizer(folder)
+    assert documents_of(tmp_path / "out_q") == [[[plain.vocab_size]], [plain.encode("river")]]
+    assert documents_of(tmp_path / "out_a") == [[[plain.vocab_size, *plain.encode("map")]]]
+
+
+def test_a_large_vocabulary_is_stored_as_int32(tmp_path):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(70000)} | {"</s>": 70000}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "words.json"))
+    native(
+        write_jsonl(tmp_path / "in.jsonl", [{"text": "w1 w69999"}]), tmp_path / "out", tokenizer=tmp_path / "words.json"
+    )
+    assert (opened(tmp_path / "out").dtype, documents_of(tmp_path / "out")) == ("int32", [[[1, 69999, 70000]]])
+
+
+def test_merging_gives_megatrons_bytes(tmp_path):
+    """Megatron-LM's issue 81 lost the document index."""
+    (tmp_path / "parts").mkdir()
+    for path in RECORDED.glob("llm_?_text_document.*"):
+        shutil.copy(path, tmp_path / "parts")
+    assert script("tools/merge_datasets.py", "--input", tmp_path / "parts", "--output_prefix", tmp_path / "ab") == 0
+    assert pair_bytes(tmp_path / "ab") == pair_bytes(RECORDED / "llm_merged_ab")
+
+
+def test_merging_keeps_documents_of_several_sequences(tmp_path):
+    core = RECORDED / "core_int32"
+    megatron_lite("preprocess", "--merge", core, "--to", tmp_path / "once")
+    megatron_lite("preprocess", "--merge", core, core, "--to", tmp_path / "twice")
+    assert pair_bytes(tmp_path / "once") == pair_bytes(core)
+    assert documents_of(tmp_path / "twice") == recorded("megatron/data/core_int32_input.json") * 2
+
+
+def test_merging_checks_its_parts_and_passes_on_their_tokenizer(tmp_path):
+    def merge(*parts, to="all", status=0):
+        return megatron_lite("preprocess", "--merge", *parts, "--to", tmp_path / to, status=status).stderr
+
+    corpus = RECORDED / "corpus_b.jsonl"
+    native(corpus, tmp_path / "b")
+    native(corpus, tmp_path / "other", tokenizer=byte_level_tokenizer(tmp_path / "tokenizer"))
+    merge(tmp_path / "b", tmp_path / "b")
+    assert opened(tmp_path / "all").description.tokenizer == opened(tmp_path / "b").description.tokenizer
+    merge(tmp_path / "b", PAIR_A)
+    assert opened(tmp_path / "all").description is None
+    assert "differ in their tokenizer" in merge(tmp_path / "b", tmp_path / "other", status=2)
+    assert "holds int32" in merge(PAIR_B, RECORDED / "core_int32", status=2)
+    assert "both an input and the output" in merge(tmp_path / "b", PAIR_A, to="b", status=2)
+
+
+def test_a_malformed_record_leaves_the_old_output_alone(tmp_path):
+    (tmp_path / "in.jsonl").write_text((RECORDED / "corpus_b.jsonl").read_text() + '{"text": "cu')
+    native(RECORDED / "corpus_a.jsonl", tmp_path / "out/data")
+    assert "in.jsonl:61" in native(tmp_path / "in.jsonl", tmp_path / "out/data", status=2).stderr
+    assert sorted(os.listdir(tmp_path / "out")) == ["data.bin", "data.idx", "data.meta.json"]
+    assert pair_bytes(tmp_path / "out/data") == pair_bytes(PAIR_A)
+    assert "1 malformed" in native(tmp_path / "in.jsonl", tmp_path / "out/data", "--skip-bad").stdout
+    assert pair_bytes(tmp_path / "out/data") == pair_bytes(PAIR_B)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.skipif(available_cores() < 2, reason="needs workers")
+def test_a_killed_run_leaves_no_pair_and_no_workers(tmp_path):
+    command = ["megatron-lite", "preprocess", "/dev/stdin", "--to", tmp_path / "out", "--tokenizer", SENTENCEPIECE]
+    with subprocess.Popen([*command, "--workers", "2"], stdin=subprocess.PIPE) as run:
+        run.stdin.write((RECORDED / "corpus_b.jsonl").read_bytes() * 700)
+        run.stdin.flush()
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.iterdir()))
+        workers = psutil.Process(run.pid).children()
+        run.kill()
+    assert len(workers) == 2
+    wait_for(lambda: all(map(has_ended, workers)))
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_killed_worker_is_reported():
+    with pytest.raises(RunError, match="a worker was killed"):
+        list(ordered_map(lambda item: os.kill(os.getpid(), signal.SIGKILL), iter(range(4)), 2))
+
+
+@pytest.mark.parametrize("flag", ["--split_sentences", "--dataset_impl=lazy", "--workers=0", "--json_keys=body"])
+def test_refused_flags(tmp_path, flag):
+    flags = [f"--input={RECORDED}/corpus_b.jsonl", f"--output_prefix={tmp_path}/out", flag]
+    assert script("tools/preprocess_data.py", *MEGATRON_FLAGS, *flags) == 2
+    assert not os.listdir(tmp_path)
