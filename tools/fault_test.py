@@ -59,10 +59,11 @@ class Trial:
     def strike(self) -> str | None:
         """Wait a little and do harm. Gives what was done; None if there was nothing to hit."""
         fault, pause = self.chance.choice(FAULTS), self.chance.expovariate(1 / 0.15)
+        patient, pick = self.chance.random() < 0.9, random.Random(self.chance.random()).choice
         logged = self.log.stat().st_size
         self._restart_engines()
         # Most faults are held back until work is going on, or on a slow machine they would all hit Python's start-up.
-        while self.chance.random() < 0.99 and self.log.stat().st_size == logged and self._restart_engines():
+        while patient and self.log.stat().st_size == logged and self._restart_engines():
             time.sleep(0.01)
         time.sleep(pause)
         engines = [engine for engine in self.engines if engine.poll() is None]
@@ -70,8 +71,8 @@ class Trial:
         if fault in ("kill a task", "kill one process of a task"):
             if not tasks:
                 return None
-            token = self.chance.choice(sorted(tasks))
-            self._kill({token: tasks[token] if fault == "kill a task" else [self.chance.choice(tasks[token])]})
+            token = pick(sorted(tasks))
+            self._kill({token: tasks[token] if fault == "kill a task" else [pick(tasks[token])]})
         elif not engines:
             return None
         elif fault == "kill everything":
@@ -79,7 +80,7 @@ class Trial:
                 engine.kill()
             self._kill(tasks)
         else:
-            self.chance.choice(engines).send_signal(signal.SIGKILL if fault == "kill an engine" else signal.SIGTERM)
+            pick(engines).send_signal(signal.SIGKILL if fault == "kill an engine" else signal.SIGTERM)
         return fault
 
     def finish(self) -> list[str]:

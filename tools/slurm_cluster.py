@@ -1,4 +1,4 @@
-"""A real Slurm cluster on this machine, for tests: two nodes, each with 8 CPUs, 16 GB and four make-believe GPUs.
+"""A real Slurm cluster on this machine, for tests: two nodes, each with 8 CPUs, 32 GB and four make-believe GPUs.
 
     sudo python tools/slurm_cluster.py [COMMAND...]
 
@@ -45,7 +45,8 @@ MailProg=/bin/true
 MessageTimeout=60
 ReturnToService=2
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=4000
 JobAcctGatherType=jobacct_gather/linux
 JobAcctGatherParams=OverMemoryKill
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
@@ -53,8 +54,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 EnforcePartLimits=ALL
 GresTypes=gpu
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemory=16000 Gres=gpu:4 Features=fast
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=16000 Gres=gpu:4 Features=slow
+NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=fast
+NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=slow
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Runs one attempt as a Slurm job, and writes its end to the journal (state/attempt.py) with or without an engine.
-#   sbatch job.sh JOURNAL TOKEN RESUME STOP_AFTER GRACE [OUTPUT...]
+#   sbatch job.sh JOURNAL FOLDER TOKEN RESUME STOP_AFTER GRACE [OUTPUT...]
 # After STOP_AFTER seconds (0: never), or on SIGUSR1, the task is told to stop and has GRACE seconds to save.
 # If RESUME is 1, the job then goes back to the queue.
 set +eu
-journal=$1 token=$2 resume=$3 stop_after=$4 grace=$5
-shift 5
+journal=$1 folder=$2 token=$3 resume=$4 stop_after=$5 grace=$6
+shift 6
 
 note() { echo "$*" >>"$journal"; }
 now() { date +%s.%3N; }
@@ -36,8 +36,12 @@ measure_memory() {
   fi
 }
 
+# Over NFS, this node may for a minute still see the folder that has gone to the attic.
+until cd "$folder" && grep -qsF "$token" tapeflow_start.json && [[ -e $journal ]]; do
+  ((SECONDS < 90)) || { echo "$folder is not this job's; does this node share the disk?" >&2 && exit 1; }
+  sleep 5
+done
 # Slurm may start a job again that has since finished or been given up.
-[[ -e ducttape_task.sh && -e $journal ]] || exit 1
 grep -q '^closed ' "$journal" && exit 1
 awk '/^started/ {ok = 0; bad = 0} /^(stop|missing)/ {bad = 1} /^exit 0 / {ok = !bad} END {exit !ok}' "$journal" && exit 0
 

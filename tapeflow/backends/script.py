@@ -1,9 +1,9 @@
 """The bash scripts in a realization's folder. Each sets all that it needs, so it can also be run by hand."""
 
-import os
 import shlex
 from collections.abc import Iterable, Mapping
 
+from tapeflow.files import write_file
 from tapeflow.state.environment import exports
 from tapeflow.state.paths import SCRIPT_FILE
 from tapeflow.workflow.graph import Node
@@ -28,23 +28,14 @@ def write_scripts(
     body = "".join(map(_require, awaited)) + node.task.body
     listing = "\n".join(f"{name}={value}" for name, value in variables.items() if name not in node.dot_params)
     preamble = _HEADER + exports({**settings, **variables, "COMMANDS": body, "TASK_VARIABLES": listing})
-    _write(f"{folder}/{SCRIPT_FILE}", f"{preamble}{body}\n")
+    write_file(f"{folder}/{SCRIPT_FILE}", f"{preamble}{body}\n")
     if action is not None:
         # A new shell would not inherit what is too large to export, so it is sent to the script that sets it.
         if "; export -n " in preamble:
             preamble += exports({"COMMANDS": f". {shlex.quote(f'{folder}/{SCRIPT_FILE}')}"})
-        _write(f"{folder}/{SUBMITTER_FILE}", f"{preamble}{action}\n")
+        write_file(f"{folder}/{SUBMITTER_FILE}", f"{preamble}{action}\n")
 
 
 def _require(path: str) -> str:
     """A job that was queued behind its parent has to see for itself that the awaited path has come."""
     return f"[[ -e {shlex.quote(path)} ]] || {{ echo {shlex.quote(f'{path} was never committed')} >&2; exit 1; }}\n"
-
-
-def _write(path: str, text: str) -> None:
-    try:
-        with open(path, "wb") as file:
-            file.write(os.fsencode(text))
-    except OSError as error:
-        error.filename = path
-        raise

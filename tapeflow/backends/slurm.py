@@ -9,6 +9,9 @@ from tapeflow.backends.launcher import script_path
 from tapeflow.errors import TapeflowError
 from tapeflow.state.squeue import cluster_name, job_name
 
+_TO_REQUEUE = 30  # seconds
+_LONGEST_LEAD = 65535
+
 
 def require_slurm() -> str:
     """The name of the cluster, which must answer."""
@@ -36,7 +39,7 @@ def sbatch_arguments(
         f"--output={journal.replace('%', '%%')}.log",
         "--open-mode=truncate",
         script_path("job.sh"),
-        *(journal, token, str(int(demand.resume)), str(_stop_after(demand)), str(math.ceil(demand.grace)), *outputs),
+        *map(str, (journal, folder, token, int(demand.resume), *_timetable(demand), *outputs)),
     ]
 
 
@@ -58,12 +61,18 @@ def _restart_flags(demand: Demand) -> list[str]:
     if not demand.resume:
         return ["--no-requeue"]  # it would start again among its own partial outputs
     # Slurm's signal may come a minute early, so it serves only where the limit is the partition's and unknown here.
-    return ["--requeue", *([] if demand.time else [f"--signal=B:USR1@{min(math.ceil(demand.grace), 65535)}"])]
+    lead = min(math.ceil(demand.grace + _TO_REQUEUE), _LONGEST_LEAD)
+    return ["--requeue"] if demand.time else ["--requeue", f"--signal=B:USR1@{lead}"]
 
 
-def _stop_after(demand: Demand) -> int:
-    """Seconds until the task is told to stop. One that resumes needs its grace before Slurm's limit."""
+def _timetable(demand: Demand) -> tuple[int, int]:
+    """Seconds until the task is told to stop, and from then until it is killed.
+
+    One that resumes must be gone, and its job requeued, before Slurm's limit, which is in whole minutes.
+    """
     if not demand.resume or not demand.time:
-        return math.ceil(demand.time)
+        return math.ceil(demand.time), math.ceil(demand.grace)
     limit = 60 * math.ceil(demand.time / 60)
-    return max(1, math.floor(min(demand.time, limit - min(demand.grace, limit / 2))))
+    last_moment = limit - min(_TO_REQUEUE, limit // 6)
+    stop_after = math.ceil(min(demand.time, max(last_moment - demand.grace, limit / 2)))
+    return stop_after, min(math.ceil(demand.grace), last_moment - stop_after)

@@ -4,14 +4,17 @@
 which lists one absolute path a line and only ever grows, and must not remove what is listed there.
 """
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from tapeflow.errors import TapeflowError, suggest
 from tapeflow.files import read_bytes
 from tapeflow.state.fingerprint import AWAIT
 from tapeflow.state.store import Store
+from tapeflow.workflow.expand import expand
 from tapeflow.workflow.graph import Node
 
 KEEP_FILE = "tapeflow_keep.txt"
@@ -22,15 +25,11 @@ class Forks:
         self._store = store
         # By fork: each path that it awaits, and the task that makes it unless it comes from outside the workflow.
         self.awaited: dict[Node, dict[str, Node | None]] = {}
-        self._kept: dict[Node, list[str]] = defaultdict(list)
         tasks = store.graph.workflow.tasks.values()
-        if forking := {task for task in tasks if any(name.startswith(AWAIT) for name in task.dot_params)}:
-            for node in store.graph.nodes:
-                if node.task in forking and (awaited := dict(self._read(node))):
-                    self.awaited[node] = awaited
-                    for path, parent in awaited.items():
-                        if parent:
-                            self._kept[parent].append(path)
+        self._forking = {task for task in tasks if any(name.startswith(AWAIT) for name in task.dot_params)}
+        for node in store.graph.nodes if self._forking else ():
+            if node.task in self._forking and (awaited := dict(self._read(node))):
+                self.awaited[node] = awaited
 
     def is_fork(self, child: Node, parent: Node) -> bool:
         """Whether all that the child reads of this parent is awaited, so that it need not wait for the parent's end."""
@@ -56,11 +55,25 @@ class Forks:
 
     def protect(self, parent: Node) -> None:
         """List what the parent's forks await in its folder, if it has one."""
-        if parent in self._kept and os.path.isdir(folder := self._store.folder(parent)):
+        if parent.key in self._kept and os.path.isdir(folder := self._store.folder(parent)):
             listed = os.fsdecode(read_bytes(f"{folder}/{KEEP_FILE}") or b"").split("\n")
             with open(f"{folder}/{KEEP_FILE}", "ab") as keep:
-                new = (path for path in dict.fromkeys(self._kept[parent]) if path not in listed)
-                keep.write(os.fsencode("".join(f"{path}\n" for path in new)))
+                keep.write(os.fsencode("".join(f"{path}\n" for path in sorted(self._kept[parent.key] - set(listed)))))
+
+    @functools.cached_property
+    def _kept(self) -> dict[str, set[str]]:
+        """By parent, the paths that are awaited in any plan: an anneal may be run long after its checkpoint is made."""
+        workflow, awaited = self._store.graph.workflow, list(self.awaited.values())
+        for plan in {plan.name for plan in workflow.plans} if self._forking else ():
+            with suppress(TapeflowError):  # a broken plan fails only when it is chosen
+                nodes = expand(workflow, [plan] if plan else []).nodes
+                awaited += [dict(self._read(node)) for node in nodes if node.task in self._forking]
+        kept = defaultdict(set)
+        for paths in awaited:
+            for path, parent in paths.items():
+                if parent:
+                    kept[parent.key].add(path)
+        return kept
 
     def _read(self, node: Node) -> Iterator[tuple[str, Node | None]]:
         for param, path in node.dot_params.items():

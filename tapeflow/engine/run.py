@@ -128,6 +128,7 @@ class _Engine:
         watch.remarks = ["adopted" if watch.is_ours else "adopted from another run"]
         if watch.is_ours and (attempt.claim.cluster or is_local(attempt)):
             watch.share = self._machine.charge(self._machine.need_of(self._work.demands[node]))
+        self._work.forks.protect(node)
         self._watcher.add(watch)
 
     def _advance(self) -> None:

@@ -54,6 +54,8 @@ def plan_work(graph: Graph, goals: list[Node], options: Options, settle: bool = 
     for (_, demand), node in {(node.task, demands[node]): node for node in unstarted}.items():
         warnings += machine.check(node, demand)
         warnings += _check_detached(node, demand) if options.detach else []
+    if options.detach and (options.limits.jobs or 1) > 1:
+        warnings.append(TapeflowError("-j has no effect with --detach", hint="--max-queued limits the jobs."))
     warnings += _unsplittable_globs(store, unstarted)
     warnings += map(TapeflowError, store.warnings(assessments))
     return Work(options, store, nodes, len(wanted) - len(nodes), assessments, demands, forks, machine, warnings)

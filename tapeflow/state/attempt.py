@@ -106,8 +106,7 @@ def all_attempts(root: str, key: str) -> list[Attempt]:
 
 
 def read_attempt(path: str) -> Attempt:
-    with open(path, "rb", buffering=0) as journal:
-        first, _, rest = journal.readall().partition(b"\n")
+    first, _, rest = (read_bytes(path) or b"").partition(b"\n")
     attempt = Attempt(path, int(path.rpartition("/")[2]), _decode_claim(first, path))
     for line in os.fsdecode(rest).split("\n")[:-1]:
         with suppress(ValueError):
@@ -164,7 +163,7 @@ def _decode_claim(line: bytes, path: str) -> Claim:
             raise TapeflowError(f"{path} has format version {version}, from a newer tapeflow", hint="Upgrade tapeflow.")
         return _CLAIM.decode(line)
     except msgspec.DecodeError:
-        # A claim is linked into place whole, so only a power cut leaves a torn one, and that ended its attempt too.
+        # A claim is linked into place whole, so only a power cut or `rm` can spoil one. Either ends the attempt.
         return Claim("", _NOBODY, _NOBODY)
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import msgspec
 
 from tapeflow.errors import TapeflowError
-from tapeflow.files import new_token, remove
+from tapeflow.files import new_token, remove, write_file
 from tapeflow.state.attempt import DONE, RELEASED, Attempt, Claim, attempts_folder, close, latest_attempt
 from tapeflow.state.observe import Sighting, observe
 from tapeflow.state.process import identify, is_within_reach, kill_attempt
@@ -32,8 +32,7 @@ def try_claim(path: str, claim: Claim) -> Attempt | None:
     if number == "1":
         os.makedirs(folder, exist_ok=True)
     try:
-        with open(draft, "wb") as file:
-            file.write(msgspec.json.encode(claim) + b"\n")
+        write_file(draft, msgspec.json.encode(claim) + b"\n")
         os.link(draft, path)
     except FileExistsError:
         # NFS may send a request twice, and then reports that the link which it has just made exists.

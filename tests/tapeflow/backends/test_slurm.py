@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 
 from tapeflow.state.attempt import all_attempts
@@ -72,43 +73,6 @@ def test_the_queue_is_capped_and_polled_as_one(live, slurm, monkeypatch):
     assert len(set((project.folder / "asked").read_text().splitlines())) == 1
 
 
-def test_the_ways_to_end_are_told_apart(live, slurm):
-    project = live(f"""
-        task Rejected :: .partition=nowhere {{}}
-        task Failed :: .exclude=node2 {{ exit 3 }}
-        task Empty > out :: .exclude=node2 {{}}
-        task Late :: .exclude=node2 .time=1s {{ trap 'exit 0' TERM; sleep 1000 & wait }}
-        task Greedy :: .exclude=node2 .mem=50M .sbatch_flags="--acctg-freq=task=1" {{
-          {sys.executable} -c 'import time; x = b"x" * 200 * 2**20; time.sleep(1000)'
-        }}
-        task Cancelled :: .exclude=node2 {{ say cancel $SLURM_JOB_ID; sleep 1000 }}
-        task Preempted :: .nodelist=node2 .cpus=8 {{ say preempt; sleep 1000 }}
-        task Stranded :: .nodelist=node2 .sbatch_flags=--hold {{ say strand; sleep 1000 }}""")
-    engine = project.engine(*ON_SLURM)
-    slurm("scancel", wait_until(lambda: [line for line in project.log() if "cancel" in line])[0].split()[1])
-    project.hear("preempt")
-    slurm("sbatch", "-p", "urgent", "-w", "node2", "-c", "8", "-o", os.devnull, "--wrap", "true")
-    project.see("failed  Preempted")
-    slurm("scontrol", "release", *(job.id for job in slurm.jobs() if "Stranded" in job.name))
-    project.hear("strand")
-    slurm("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
-    try:
-        assert engine.wait() == 1
-    finally:
-        slurm("scontrol", "update", "NodeName=node2", "State=RESUME")
-    reasons = {task: row["reasons"][0] for task, row in project.status().items()}
-    assert "invalid partition" in reasons.pop("Rejected")
-    assert reasons == {
-        "Failed": "exit status 3",
-        "Empty": "its output out was not created",
-        "Late": "timed out",
-        "Greedy": "out of memory",
-        "Cancelled": "cancelled",
-        "Preempted": "preempted",
-        "Stranded": "node failure",
-    }
-
-
 def test_a_task_saves_before_its_limit_and_is_requeued_until_done(live, slurm):
     project = live("""
         task T > out :: .submitter=slurm .resume=true .time=3s .nodelist=node1 {
@@ -147,3 +111,39 @@ task LateFork < a=$out@Bad :: .await_a=absent {{ say never }}""")
     assert sorted(project.log()) == ["B", "begin", "fork"]
     assert [task for task, state in project.states().items() if state == "done"] == ["A", "B", "Fork"]
     assert "Nothing to do" in project("run", "B", "Fork").out
+
+
+def test_the_ways_to_end_are_told_apart(live, slurm):
+    project = live(f"""
+        task Rejected :: .partition=nowhere {{}}
+        task Failed :: .exclude=node2 {{ exit 3 }}
+        task Empty > out :: .exclude=node2 {{}}
+        task Late :: .exclude=node2 .time=1s {{ trap 'exit 0' TERM; sleep 1000 & wait }}
+        task Greedy :: .exclude=node2 .mem=50M .sbatch_flags="--acctg-freq=task=1" {{
+          {sys.executable} -c 'import time; x = b"x" * 200 * 2**20; time.sleep(1000)'
+        }}
+        task Cancelled :: .exclude=node2 {{ say cancel $SLURM_JOB_ID; sleep 1000 }}
+        task Preempted :: .nodelist=node2 .cpus=8 {{ say preempt; sleep 1000 }}
+        task Stranded :: .nodelist=node2 .sbatch_flags=--hold {{ say strand; sleep 1000 }}""")
+    engine = project.engine(*ON_SLURM)
+    slurm("scancel", wait_until(lambda: [line for line in project.log() if "cancel" in line])[0].split()[1])
+    project.hear("preempt")
+    slurm("sbatch", "-p", "urgent", "-w", "node2", "-c", "8", "-o", os.devnull, "--wrap", "true")
+    project.see("failed  Preempted")
+    slurm("scontrol", "release", *(job.id for job in slurm.jobs() if "Stranded" in job.name))
+    project.hear("strand")
+    slurm("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
+    project.see("failed  Stranded")
+    subprocess.run(["scontrol", "update", "NodeName=node2", "State=RESUME"])  # unless it is back by itself
+    assert engine.wait() == 1
+    reasons = {task: row["reasons"][0] for task, row in project.status().items()}
+    assert "invalid partition" in reasons.pop("Rejected")
+    assert reasons == {
+        "Failed": "exit status 3",
+        "Empty": "its output out was not created",
+        "Late": "timed out",
+        "Greedy": "out of memory",
+        "Cancelled": "cancelled",
+        "Preempted": "preempted",
+        "Stranded": "node failure",
+    }

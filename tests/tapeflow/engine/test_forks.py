@@ -97,3 +97,11 @@ def test_a_checkpoint_from_outside_stands_in(live):
 def test_a_mistaken_await_is_refused(live, param, message):
     result = live(f"task P > out {{}}\ntask F < parent=$out@P :: {param} {{}}")("run")
     assert result.status == 2 and message in result.err
+
+
+def test_a_checkpoint_is_kept_for_a_fork_in_another_plan(live):
+    project = live(TREE + "plan train { reach Parent }\nplan later { reach Below }\nplan broken { reach Gone }")
+    project.allow("one")
+    project.allow("three")
+    assert project("run", "-p", "train").status == 0
+    assert (project("run", "-p", "later").status, project.read("Below")) == (0, "1 2\n")

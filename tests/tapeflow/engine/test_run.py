@@ -176,8 +176,9 @@ def test_a_glob_too_large_for_the_environment_reaches_the_body(live, submitter):
     project = live(f"""
         global {{ n=(N: 100001..130000) }}
         submitter wrapped :: COMMANDS {{ action run {{ bash -c "$COMMANDS" }} }}
-        task T > out :: all=$n[N:*] .submitter={submitter} {{ printf '%s\\n' $all | tail -1 > $out; wc -w <<< $all >> $out }}
-        """)
+        task T > out :: all=$n[N:*] .submitter={submitter} {{
+          printf '%s\\n' $all | tail -1 > $out; wc -w <<< $all >> $out
+        }}""")
     assert (project("run").status, project.read("T")) == (0, "130000\n30000\n")
 
 
