@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_lite.model.families import config_from_architecture, new_architecture
+from megatron_lite.families import config_from_architecture, new_architecture
 from megatron_lite.tables import format_table
 
 OURS = (sys.executable, "-m", "megatron_lite")

@@ -30,9 +30,9 @@ import torch.distributed as dist
 
 from megatron_lite.architecture import Architecture
 from megatron_lite.costs import flops_per_token
+from megatron_lite.families import config_from_architecture, new_architecture
 from megatron_lite.layout import Layout
 from megatron_lite.model import cpu
-from megatron_lite.model.families import config_from_architecture, new_architecture
 from megatron_lite.model.initial import initial_weights
 from megatron_lite.parallel.groups import Groups, connect
 from megatron_lite.settings import Fp8Recipe, KernelChoice, Precision, Recompute, StepSettings

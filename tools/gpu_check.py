@@ -22,8 +22,8 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from megatron_lite.architecture import Architecture
 from megatron_lite.errors import UserError
+from megatron_lite.families import new_architecture
 from megatron_lite.layout import Layout, box_slices
-from megatron_lite.model.families import new_architecture
 from megatron_lite.model.initial import initial_weights
 from megatron_lite.model.kernels import choose_kernels
 from megatron_lite.parallel.groups import connect

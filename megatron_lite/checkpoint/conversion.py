@@ -11,8 +11,8 @@ from megatron_lite.checkpoint.read import open_checkpoint
 from megatron_lite.checkpoint.transform import described, own_tokenizer, with_tokenizer, with_vocabulary
 from megatron_lite.data.tokenizer import Tokenizer, load_megatron_tokenizer, load_tokenizer
 from megatron_lite.errors import UserError, warn
+from megatron_lite.families import check_family
 from megatron_lite.layout import Layout
-from megatron_lite.model.families import check_family
 
 
 def open_source(

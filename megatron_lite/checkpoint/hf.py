@@ -17,14 +17,14 @@ from megatron_lite.checkpoint.pickled import PickledFile
 from megatron_lite.checkpoint.tokenizer_files import token_ids
 from megatron_lite.data.tokenizer import has_tokenizer
 from megatron_lite.errors import UserError
-from megatron_lite.files import sync, write_atomically
-from megatron_lite.model.families import (
+from megatron_lite.families import (
     architecture_from_config,
     config_from_architecture,
     differences,
     read_architecture,
     read_config,
 )
+from megatron_lite.files import sync, write_atomically
 
 SAFETENSORS = "model.safetensors"
 INDEX = f"{SAFETENSORS}.index.json"

@@ -32,8 +32,8 @@ from megatron_lite.checkpoint.pickled import PickledFile
 from megatron_lite.checkpoint.transform import with_vocabulary
 from megatron_lite.data.tokenizer import has_tokenizer
 from megatron_lite.errors import UserError
+from megatron_lite.families import detect_family, new_architecture
 from megatron_lite.layout import Kind, Layout, box_shape
-from megatron_lite.model.families import detect_family, new_architecture
 from megatron_lite.progress import Position, Progress
 
 Args = dict[str, Any]

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.manifest import Description
 from megatron_lite.checkpoint.save import Saver
+from megatron_lite.families import new_architecture
 from megatron_lite.layout import Piece, whole_box
-from megatron_lite.model.families import new_architecture
 from megatron_lite.progress import Position, Progress
 from tests.support.paths import GOLDEN
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from megatron_lite.errors import UserError, suggest
-from megatron_lite.model.families import FAMILIES
+from megatron_lite.families import FAMILIES
 
 
 def _number(kind: type, meaning: str, fits: Callable[[Any], bool]) -> Callable[[str], Any]:

@@ -8,8 +8,8 @@ from megatron_lite.checkpoint.folders import CONFIG, RELEASE, download, is_hub_n
 from megatron_lite.checkpoint.manifest import MODEL_FILES
 from megatron_lite.cli import convert
 from megatron_lite.errors import UserError
+from megatron_lite.families import FAMILIES, find_family
 from megatron_lite.files import write_atomically
-from megatron_lite.model.families import FAMILIES, find_family
 
 _HUB_NAMES = {
     "llama2": "meta-llama/Llama-2-{}b-hf",

@@ -14,8 +14,8 @@ from megatron_lite.data.cache import Cache
 from megatron_lite.data.token_files import open_token_files
 from megatron_lite.errors import UserError, warn
 from megatron_lite.evaluate.verify import batches_of, random_batches, verify
+from megatron_lite.families import check_family
 from megatron_lite.layout import Layout
-from megatron_lite.model.families import check_family
 from megatron_lite.parallel.groups import connect
 from megatron_lite.train.failures import first_error_only
 

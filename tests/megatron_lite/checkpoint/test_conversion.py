@@ -16,8 +16,8 @@ from megatron_lite.checkpoint import manifest
 from megatron_lite.checkpoint.hf import write_huggingface
 from megatron_lite.checkpoint.read import open_checkpoint
 from megatron_lite.checkpoint.write import write_checkpoint
+from megatron_lite.families import FAMILIES, new_architecture
 from megatron_lite.layout import Layout, box_slices
-from megatron_lite.model.families import FAMILIES, new_architecture
 from tests.support.checkpoints import (
     SMALL,
     assembled_from_shards,

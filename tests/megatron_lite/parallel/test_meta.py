@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_lite.costs import flops_per_token, memory_per_rank
+from megatron_lite.families import new_architecture
 from megatron_lite.layout import Layout
-from megatron_lite.model.families import new_architecture
 from megatron_lite.parallel import collectives
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.groups import Groups

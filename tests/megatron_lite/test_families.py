@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from megatron_lite.architecture import RopeScaling
 from megatron_lite.errors import UserError
-from megatron_lite.model.families import (
+from megatron_lite.families import (
     FAMILIES,
     architecture_from_config,
     config_from_architecture,
