@@ -54,6 +54,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 def one_thread() -> Iterator[None]:
     """Blocks are too small to share out: torch's threads would spend more time waiting for each other than copying."""
     before = torch.get_num_threads()
+    if before == 1:
+        # Setting the count starts a thread pool, which does not survive a fork.
+        yield
+        return
     torch.set_num_threads(1)
     try:
         yield
