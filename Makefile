@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test test-hub lint
+.PHONY: run test test-slow lint
 
 run: $(VENV)/.installed
 	"$(BIN)/tapeflow" run workflows/workflow.tape --plan annealing $(ARGS)
@@ -14,8 +14,8 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	"$(BIN)/pytest" --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-test-hub: $(VENV)/.installed-dev
-	"$(BIN)/pytest" -m hub $(ARGS)
+test-slow: $(VENV)/.installed-dev
+	"$(BIN)/pytest" -m "hub or slow" --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .
@@ -29,6 +29,7 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet $(TORCH) --editable .
+	"$(BIN)/python" -m compileall -q tapeflow megatron_lite
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -13,6 +13,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+# The tests start hundreds of processes, and each would compile the project again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 settings.register_profile(
@@ -22,5 +24,5 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config: pytest.Config):
-    if config.option.markexpr != "hub":
+    if "not hub" in config.option.markexpr:
         os.environ["HF_HUB_OFFLINE"] = "1"

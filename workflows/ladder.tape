@@ -37,11 +37,11 @@ task Recipe
 
 task Rung calls Train
     < recipe=@Recipe tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Evaluate calls Score
     < weights=$checkpoints@Rung held_out=@ > scores=scores.json
-    :: held_out_sets=web eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+    :: held_out_sets=web eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results < scores=@Evaluate[Size:*,Length:*] > table=table.txt curve=curve.svg :: .echo=true {
     megatron-lite ladder --fit web $scores --plot "$curve" | tee "$table"

@@ -33,7 +33,7 @@ task ParentRecipe < folder=microanneal > recipe=recipe.toml :: recipes=@ {
 
 task Pretrain calls Train
     < recipe=@ParentRecipe tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Recipe < folder=microanneal tokens=@ > recipe=recipe.toml :: recipes=@ candidate=@ seed=@ {
     arm=("$folder/$recipes/anneal.toml" --set sources.candidate.path="$candidate" --set data.seed="$seed")
@@ -43,11 +43,11 @@ task Recipe < folder=microanneal tokens=@ > recipe=recipe.toml :: recipes=@ cand
 
 task Anneal calls Continue
     < recipe=@Recipe parent=@ tokens=@ tokenizer=@ > checkpoints
-    :: .await_parent=$fork .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .await_parent=$fork .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Evaluate calls Score
     < weights=$checkpoints@Anneal held_out=@ > scores=scores.json
-    :: held_out_sets="web maths" eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+    :: held_out_sets="web maths" eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare
     < scores=@Evaluate[Candidate:*,Repeat:*] > table=table.txt

@@ -33,14 +33,14 @@ task Recipe
 
 task Stage1 calls Train
     < recipe=@Recipe[Stage:1] tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Stage2 calls Continue
     < recipe=@Recipe[Stage:2] parent=$stage1 tokens=@ tokenizer=@ > checkpoints
-    :: .await_parent=$handoff .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .await_parent=$handoff .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Evaluate calls Score
     < weights=(Model: stage1=$stage1 stage2=$checkpoints@Stage2) held_out=@ > scores=scores.json
-    :: held_out_sets="web maths code" eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+    :: held_out_sets="web maths code" eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare < scores=@Evaluate[Model:*] > table=table.txt :: .echo=true names="stage1 stage2"

@@ -45,27 +45,27 @@ task Recipe
 
 task Kestrel calls Train
     < recipe=@Recipe[Phase:kestrel] tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Ocelot calls Continue
     < recipe=@Recipe[Phase:ocelot] parent=$kestrel tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Jellyfish calls Continue
     < recipe=@Recipe[Phase:jellyfish] parent=$ocelot tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Phoenix calls Continue
     < recipe=@Recipe[Phase:phoenix] parent=$jellyfish tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Starling calls Continue
     < recipe=@Recipe[Phase:starling] parent=$phoenix tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task DeeperStarling calls Continue
     < recipe=@Recipe[Phase:deeper_starling] parent=$starling tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task SideBranch calls Continue
     < recipe=(Side:
@@ -74,7 +74,7 @@ task SideBranch calls Continue
         pooled=$recipe@Recipe[Phase:dessert_pooled]
     )
     < parent=(Side: cooldown=$ocelot dessert=$jellyfish pooled=$jellyfish) tokens=@ tokenizer=@ > checkpoints
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Evaluate calls Score
     < weights=(Model:
@@ -85,7 +85,7 @@ task Evaluate calls Score
         deeper_starling=$checkpoints@DeeperStarling
     )
     < held_out=@ > scores=scores.json
-    :: held_out_sets=@ eval_seq_length=@ .gpus=$eval_gpus .submitter=@ .partition=@ .time=@
+    :: held_out_sets=@ eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare
     < scores=@Evaluate[Model:*] > table=table.txt

@@ -35,8 +35,10 @@ global {
     micro_batch=2
     save_every="1000 steps"
 
-    # Where the model's work runs. None of these makes a finished task stale.
+    # Where the model's work runs, and with what on each node. None of these makes a finished task stale.
     gpus=0
+    cpus=2
+    mem=""
     submitter=shell
     nodes=""
     partition=""
@@ -128,13 +130,13 @@ task Pretrain calls Train
     < recipe=workflow/pretrain.toml parent=$sharded@Reshard mix=@Mix[Stage:pretrain]
     > checkpoints
     :: length=$pretrain_length rate=$lr seq_length=@ batch_size=@ micro_batch=@ save_every=@ tp=@ pp=@
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .account=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .account=@ .time=@
 
 task Anneal calls Train
     < recipe=workflow/anneal.toml parent=$checkpoints@Pretrain mix=@Mix[Stage:anneal]
     > checkpoints
     :: length=$anneal_length rate=parent seq_length=@ batch_size=@ micro_batch=@ save_every=@ tp=@ pp=@
-    :: .resume=true .gpus=@ .submitter=@ .nodes=@ .partition=@ .account=@ .time=@
+    :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .account=@ .time=@
 
 task Export < checkpoints=@Anneal > huggingface {
     megatron-lite export "$checkpoints" "$huggingface"
@@ -145,7 +147,7 @@ task Evaluate
     < held_out=@Prepare[Dataset:*,Stage:pretrain]
     > scores=scores.json
     :: datasets=$dataset[Dataset:*] seq_length=@
-    :: .gpus=@ .submitter=@ .partition=@ .account=@ .time=@
+    :: .gpus=@ .cpus=@ .mem=@ .submitter=@ .partition=@ .account=@ .time=@
 {
     held_out=($held_out) datasets=($datasets) sets=()
     for i in "${!held_out[@]}"; do sets+=(--text "${datasets[i]}=${held_out[i]}"); done

@@ -10,7 +10,7 @@ from megatron_lite.layout import Layout
 from megatron_lite.planning.checks import Finding, findings
 from megatron_lite.planning.lineage import Run
 from megatron_lite.recipe.compute import step_settings
-from megatron_lite.recipe.differences import Difference, differences
+from megatron_lite.recipe.differences import differences
 from megatron_lite.recipe.spec import CARRIED
 
 GIGABYTE = 10**9
@@ -36,6 +36,13 @@ class Boundary:
     tokens: int
 
 
+@dataclass(frozen=True)
+class Change:
+    key: str
+    parent: object
+    child: object
+
+
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
     name: str
@@ -55,7 +62,7 @@ class Forecast:
     memory: dict[str, int]
     boundaries: list[Boundary]
     sources: list[SourceUse]
-    changes: list[Difference]
+    changes: list[Change]
     defaults: dict[str, object]
     warnings: list[Finding]
 
@@ -143,11 +150,12 @@ def _sources(run: Run) -> list[SourceUse]:
     ]
 
 
-def _changes(run: Run) -> list[Difference]:
+def _changes(run: Run) -> list[Change]:
     if not (run.parent and run.parent.recipe):
         return []
     old = msgspec.structs.replace(run.parent.recipe, model=run.parent.architecture, name=run.name, parent=None)
-    return differences(old, msgspec.structs.replace(run.recipe, model=run.architecture, parent=None))
+    new = msgspec.structs.replace(run.recipe, model=run.architecture, parent=None)
+    return [Change(change.key, change.old, change.new) for change in differences(old, new)]
 
 
 def _defaults(run: Run) -> dict[str, object]:

@@ -11,6 +11,7 @@ from megatron_lite.data.blending import normalise
 from megatron_lite.planning.forecast import GIGABYTE, Forecast
 from megatron_lite.planning.lineage import Run
 from megatron_lite.planning.plots import figure_at
+from megatron_lite.recipe.differences import Difference
 from megatron_lite.recipe.units import format_count
 from megatron_lite.tables import format_table, printable
 
@@ -43,9 +44,8 @@ def describe(forecast: Forecast) -> str:
     )
     parts = ["\n".join(map(printable, _facts(forecast))), stages, sources]
     if forecast.changes:
-        parts.append(
-            "\n".join(["differences from the parent", *(f"  {printable(change)}" for change in forecast.changes)])
-        )
+        lines = [f"  {Difference(change.key, change.parent, change.child)}" for change in forecast.changes]
+        parts.append("\n".join(["differences from the parent", *map(printable, lines)]))
     if forecast.defaults:
         listed = ", ".join(f"{key}={json.dumps(value).replace(' ', '')}" for key, value in forecast.defaults.items())
         parts.append(textwrap.fill(f"left to the default: {listed}", 110, subsequent_indent="  "))

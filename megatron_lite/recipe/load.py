@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from megatron_lite.architecture import Architecture
 from megatron_lite.errors import UserError, suggest
+from megatron_lite.families import new_architecture
 from megatron_lite.recipe.layers import Key, Layers, dotted, read_layers
 from megatron_lite.recipe.presets import PRESETS
 from megatron_lite.recipe.spec import Recipe
@@ -18,6 +20,8 @@ from megatron_lite.recipe.units import DURATION_EXAMPLES
 # A hub name such as `org/model` is no path, so these are made absolute only when they exist.
 _MAY_NAME_A_HUB_MODEL = {("parent", "checkpoint"), ("data", "tokenizer")}
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+# TOML has no null, and leaving the key out would give the family's usual window.
+_NO_WINDOW = 0
 
 
 def load_recipe(file: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -26,8 +30,8 @@ def load_recipe(file: Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def recipe_from(layers: Layers) -> Recipe:
     tree = dict(layers.tree)
-    if isinstance(model := tree.get("model"), dict) and "preset" in model:
-        tree["model"] = _apply_preset(model, layers)
+    if isinstance(model := tree.get("model"), dict):
+        tree["model"] = _whole_model(model, layers)
     data = tree.get("data")
     root = data.get("root") if isinstance(data, dict) else None
     reader = _Reader(layers)
@@ -44,6 +48,8 @@ def recipe_toml(recipe: Recipe) -> str:
 
     tree = _without_none(msgspec.to_builtins(recipe))
     tree.get("parent", {}).pop("recipe", None)
+    if recipe.model:
+        tree["model"].setdefault("window", _NO_WINDOW)
     if root := recipe.data.root:
         # Relative again, so that the root can still be moved.
         for source in [*tree["sources"].values(), *tree["validation"]["sets"].values()]:
@@ -65,12 +71,24 @@ def _mistake(layers: Layers, key: Key, message: str) -> UserError:
     return UserError(f"{layers.origin(key).locate(key)}: {dotted(key) + ': ' if key else ''}{message}")
 
 
-def _apply_preset(model: dict[str, Any], layers: Layers) -> dict[str, Any]:
-    own = dict(model)
-    name = str(own.pop("preset"))
-    if name not in PRESETS:
-        raise _mistake(layers, ("model", "preset"), f"there is no preset '{name}'. {suggest(name, PRESETS)}")
-    return msgspec.to_builtins(PRESETS[name]) | own
+def _whole_model(model: dict[str, Any], layers: Layers) -> dict[str, Any]:
+    """What the table leaves out comes from its preset, or else from its family."""
+    fields = {name: value for name, value in model.items() if value is not None}
+    if (name := fields.pop("preset", None)) is not None:
+        if (preset := PRESETS.get(str(name))) is None:
+            raise _mistake(layers, ("model", "preset"), f"there is no preset '{name}'. {suggest(str(name), PRESETS)}")
+        if fields.get("family", preset.family) != preset.family:
+            message = f"the preset {name} is of the family {preset.family}. Remove one of the two keys."
+            raise _mistake(layers, ("model", "family"), message)
+        fields = msgspec.to_builtins(preset) | fields
+    if not isinstance(fields.get("family"), str) or not fields.keys() <= set(Architecture.__struct_fields__):
+        return fields  # The reader names the key.
+    if fields.get("window") == _NO_WINDOW:
+        fields["window"] = None
+    try:
+        return dict(msgspec.to_builtins(new_architecture(**fields)))
+    except UserError as error:
+        raise _mistake(layers, ("model",), str(error)) from None
 
 
 def _check_mix_names(recipe: Recipe, layers: Layers) -> None:

@@ -4,14 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from tapeflow.cli.arguments import Argument
 from tapeflow.errors import TapeflowError, abridged, printable, suggest
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the copy goes.")],
-    recipe: Annotated[str, typer.Argument(help="workflow, tootsie, ladder, stage2 or microanneal.")] = "workflow",
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the copy goes.")],
+    recipe: Annotated[str, Argument(help="workflow, tootsie, ladder, stage2 or microanneal.")] = "workflow",
 ) -> None:
     """Copy a bundled workflow, and the files it needs, into DIR."""
     bundled = _bundled_folder()

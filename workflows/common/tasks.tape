@@ -6,6 +6,8 @@ global {
     # Where the model's work runs. With no GPUs each task keeps to one thread, and several run side by side.
     gpus=0
     eval_gpus=0
+    cpus=1
+    mem=""
     submitter=shell
     nodes=""
     partition=""

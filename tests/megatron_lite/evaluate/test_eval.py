@@ -69,7 +69,7 @@ def test_two_ranks_give_what_one_does(tmp_path):
 
 def test_multiple_choice_on_local_files(reference, tmp_path):
     pytest.importorskip("lm_eval")
-    words = [text.split() for text in TEXTS[:24]]
+    words = [text.split() for text in TEXTS if len(text.split()) > 3][:24]
     questions = [
         {"question": " ".join(some[:3]), "choices": [some[3], *TEXTS[-1].split()[:2]], "answer": 0} for some in words
     ]

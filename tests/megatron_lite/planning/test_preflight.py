@@ -59,7 +59,7 @@ def test_figures(child):
     assert (run["first_step"], run["last_step"], run["tokens"], run["total_tokens"]) == (10, 30, 640, 960)
     assert (run["parent_rate"], run["first_rate"], run["last_rate"]) == pytest.approx((1e-3, 1e-3, 5e-5))
     assert [(use["name"], use["tokens"], use["passes"]) for use in run["sources"]] == [("a", 480, 0.9), ("b", 160, 3)]
-    assert ["learning_rate.peak", 1e-3, "parent"] in run["changes"]
+    assert {"key": "learning_rate.peak", "parent": 1e-3, "child": "parent"} in run["changes"]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,18 @@ def test_version_1_opens():
     assert [stage.size for stage in recipe.batch] == [4, 8]
 
 
+def test_a_family_brings_its_traits():
+    shape = "layers=1, hidden_size=8, ffn_size=8, heads=2, vocab_size=9"
+    model = load_recipe(SAMPLE, ["model.preset=", f"model={{family='gemma', {shape}}}"]).model
+    assert (model.norm_style, model.scale_embeddings, model.kv_heads, model.head_size) == ("gemma", True, 2, 4)
+
+
+def test_a_mistral_without_a_window_stays_so_when_written(tmp_path):
+    shape = "layers=1, hidden_size=8, ffn_size=8, heads=2, vocab_size=9"
+    recipe = load_recipe(SAMPLE, ["model.preset=", f"model={{family='mistral', window=0, {shape}}}"])
+    assert load_recipe(write(tmp_path / "copy.toml", recipe_toml(recipe))).model.window is None
+
+
 def test_tables_merge_lists_are_replaced_and_overrides_win(tmp_path):
     child = write(tmp_path / "child.toml", f"extends = '{SAMPLE}'\nbatch = [{{ size = 2 }}]\noptimizer.beta2 = 0.99")
     recipe = load_recipe(child, ["learning_rate.segments.1.end=0", "length=5 steps", "optimizer.beta2=0.9"])
@@ -77,6 +89,8 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("seq_length = 32", "", r":10: data: add `seq_length`"),
         ("olmo2-50K", "olmo2-50k", r":7: model.preset: .*Did you mean 'olmo2-50K'"),
         ("rope_theta = 1e4", "heads = 0", r"heads"),
+        ("rope_theta = 1e4", "family = 'gemma'", r":8: model.family: the preset olmo2-50K is of the family olmo2"),
+        ("rope_theta", "rope_thta", r":8: model.rope_thta: .*Did you mean 'rope_theta'"),
         ("version = 1", "version = 2", r":1: .*Upgrade"),
         ("version = 1", "extends = 'recipe.toml'", r"leads back"),
         ("version = 1", "extends = 'gone.toml'", r":1: there is no file"),

@@ -1,0 +1,115 @@
+"""The bundled workflows, copied with `init` and run with real ranks."""
+
+import json
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from megatron_lite.checkpoint.folders import checkpoint_folders, read_description
+from megatron_lite.evaluate.results import read_results
+from tests.support.commands import run
+from tests.support.paths import ROOT
+from tests.support.tiny_workflow import write_tiny_config
+from tests.support.toolchain import megatron_lite
+
+CONFIGS = sorted(ROOT.glob("workflows/*/*.tconf"))
+
+
+def verdicts(table):
+    rows = [re.split(r"\s{2,}", line) for line in table.read_text().splitlines()[1:]]
+    return {(row[0], row[2]): row[-1] for row in rows if len(row) > 2}
+
+
+def test_annealing(tmp_path):
+    run("tapeflow", "init", tmp_path)
+    flags = ["workflow.tape", "--plan", "annealing", "-C", write_tiny_config(tmp_path)]
+    printed, out = run("tapeflow", "run", *flags, "-j", 2, cwd=tmp_path), tmp_path / "out"
+    table = out / "Results/Baseline.baseline/table.txt"
+    assert verdicts(table)["ca", "annealed"] == "better"
+    assert table.read_text().splitlines()[3] in printed
+
+    exported = out / "Export/Baseline.baseline/huggingface"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(exported, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(exported),
+    )
+    texts = [
+        json.loads(line)["text"] for line in (out / "Prepare/Baseline.baseline/held_out.jsonl").read_text().splitlines()
+    ]
+    text, index = min((text, index) for index, text in enumerate(texts) if len(tokenizer.tokenize(text)) < 32)
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text, add_special_tokens=False)]])
+    scores = read_results(out / "Evaluate/Model.annealed/scores.json").texts["ca"]
+    assert model(ids, labels=ids).loss.item() == pytest.approx(scores.nats[index] / scores.tokens[index], abs=1e-4)
+
+    def not_done(*more):
+        rows = json.loads(run("tapeflow", "status", *flags, "--json", *more, cwd=tmp_path))
+        return {row["task"] for row in rows if row["state"] != "done"}
+
+    assert not_done() == not_done("--set", "gpus=2") == set()
+    assert not_done("--set", "anneal_length=7 steps") == {"Anneal", "Export", "Evaluate", "Results"}
+
+
+def test_microanneals_fork_from_a_run_that_keeps_one_checkpoint(tmp_path):
+    run("tapeflow", "init", tmp_path, "microanneal")
+    run("tapeflow", "run", "microanneal.tape", "--set", "seed=(Repeat: 1 2)", cwd=tmp_path)
+    out = tmp_path / "out-microanneal"
+    kept = [folder.name for folder in checkpoint_folders(out / "Pretrain/Baseline.baseline/checkpoints")]
+    assert kept == ["iter_0000200", "iter_0000400"]
+    assert read_description(out / "Anneal/Candidate.maths/checkpoints").lineage[-1].step == 200
+    found = verdicts(out / "Results/Baseline.baseline/table.txt")
+    assert (found["maths", "maths"], found["maths", "more_web"]) == ("better", "no clear effect")
+
+
+@pytest.mark.slow
+def test_stage2(tmp_path):
+    run("tapeflow", "init", tmp_path, "stage2")
+    run("tapeflow", "run", "stage2.tape", cwd=tmp_path)
+    assert read_description(tmp_path / "out-stage2/Stage2/Baseline.baseline/checkpoints").step == 360
+    assert verdicts(tmp_path / "out-stage2/Results/Baseline.baseline/table.txt")["maths", "stage2"] == "better"
+
+
+@pytest.mark.slow
+def test_tootsie(tmp_path):
+    run("tapeflow", "init", tmp_path, "tootsie")
+    run("tapeflow", "run", "tootsie.tape", cwd=tmp_path)
+    last = read_description(tmp_path / "out-tootsie/DeeperStarling/Baseline.baseline/checkpoints")
+    assert [*(ancestor.step for ancestor in last.lineage), last.step] == [300, 360, 440, 600, 680, 720]
+
+
+@pytest.mark.slow
+def test_ladder(tmp_path):
+    run("tapeflow", "init", tmp_path, "ladder")
+    run("tapeflow", "run", "ladder.tape", "--set", "length=(Length: 0.1xC 0.2xC)", cwd=tmp_path)
+    rows = (tmp_path / "out-ladder/Results/Baseline.baseline/table.txt").read_text().splitlines()[1:7]
+    losses = [float(row.split()[2]) for row in rows]
+    assert losses[-1] == min(losses) < losses[0] - 1
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.parent.name}/{config.name}")
+def test_every_config_is_sound(config):
+    assert "0 errors" in run("tapeflow", "check", config.parent.with_suffix(".tape"), "-C", config, "--set", "tokens=/")
+
+
+def test_init_overwrites_nothing_that_was_edited(tmp_path):
+    run("tapeflow", "init", tmp_path)
+    run("tapeflow", "init", tmp_path)
+    (tmp_path / "workflow.tape").write_text("mine")
+    with pytest.raises(AssertionError, match="would overwrite"):
+        run("tapeflow", "init", tmp_path)
+    assert (tmp_path / "workflow.tape").read_text() == "mine"
+
+
+def test_the_7b_config_fits_its_gpus(tmp_path):
+    settings = [
+        "model.preset=llama2-7B",
+        "length=1B tokens",
+        "learning_rate.peak=3e-5",
+        "data.seq_length=4096",
+        "parent=",
+    ]
+    settings += ["batch.0.size=256", "compute.tp=2", "sources.text.tokens=1B"]
+    flags = [word for setting in settings for word in ("--set", setting)]
+    recipe = ROOT / "workflows/workflow/pretrain.toml"
+    assert "DP=4" in megatron_lite("preflight", recipe, *flags, "--gpus", 8, "--gpu-memory", 75, "--strict").stdout
