@@ -10,6 +10,7 @@ from msgspec import Struct
 
 _EXCERPT_WIDTH = 110
 _CHOICES_SHOWN = 12
+_PROBLEMS_SHOWN = 30
 _CANDIDATES = 2000
 _ENDLESS_WORD = re.compile(r"(?<!\S)(\S{500})\S{100,}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -96,7 +97,9 @@ class Problems(TapeflowError):
         self.errors = list(errors)
 
     def render(self, severity: str = "error") -> str:
-        return "\n".join(error.render(severity) for error in self.errors)
+        rest = len(self.errors) - _PROBLEMS_SHOWN
+        more = [f"... and {rest:,} more"] if rest > 0 else []
+        return "\n".join([error.render(severity) for error in self.errors[:_PROBLEMS_SHOWN]] + more)
 
 
 def printable(text: str) -> str:
@@ -104,12 +107,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def closest(name: str, known: Iterable[str]) -> str | None:
+def closest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """The known name that `name` is most likely a slip for."""
     import difflib
 
     by_lowercase = {candidate.lower(): candidate for candidate in islice(known, _CANDIDATES)}
-    matches = difflib.get_close_matches(name.lower()[:300], by_lowercase, n=1)
+    matches = difflib.get_close_matches(name.lower()[:300], by_lowercase, n=1, cutoff=likeness)
     return by_lowercase[matches[0]] if matches else None
 
 

@@ -140,12 +140,15 @@ class Bench:
 
     def no_op(self) -> None:
         """The outputs are written here and marked done, which leaves the records of a run without its bash."""
-        folder = self.folder(*grid(self.options.large))
-        where = ["workflow.tape", "-O", "out"]
-        for key in subprocess.check_output([TAPEFLOW, "list", *where], cwd=folder, text=True).split():
-            (folder / "out" / key).mkdir(parents=True)
-            (folder / "out" / key / "out").write_text(key)
-        cost_of([TAPEFLOW, "mark-done", *where, "*", "-y"], folder)
+        folder = self.options.keep or self.scratch / "finished"
+        folder.mkdir(parents=True, exist_ok=True)
+        where = [f"grid-{self.options.large}.tape", "-O", f"out-{self.options.large}"]
+        (folder / where[0]).write_text(grid(self.options.large)[0])
+        if not (out := folder / where[2]).exists():
+            for key in subprocess.check_output([TAPEFLOW, "list", *where], cwd=folder, text=True).split():
+                (out / key).mkdir(parents=True)
+                (out / key / "out").write_text(key)
+            cost_of([TAPEFLOW, "mark-done", *where, "*", "-y"], folder)
         cost = self.median([TAPEFLOW, "run", *where], lambda: folder)
         print(f"run with all {self.options.large:,} done: {cost}")
 
@@ -170,6 +173,9 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=10_000, help="realizations in the dry runs")
     parser.add_argument("--large", type=int, default=100_000, help="realizations for scale and no-op")
     parser.add_argument("--tasks", type=int, default=200, help="tasks that really run")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder in which no-op keeps its results, which take minutes to make"
+    )
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown")
     parser.add_argument(
         "--listing", nargs=3, metavar=("WORKFLOW", "CONFIG", "JSON"), help="plans with ducttape's times"

@@ -34,6 +34,7 @@ class Definitions:
         self.plans: list[ast.Plan] = []
         self.globals: dict[str, ast.Variable] = {}
         self.overridden: list[ast.Variable] = []
+        self.configured: set[str] = set()  # the globals that a config file defines
         self._findings = findings
         self._read_already: set[str] = set()
 
@@ -45,8 +46,10 @@ class Definitions:
                 assignments.append(_assignment(setting))
         # With a block missing, every use of it would be reported as well.
         findings.raise_errors()
-        for blocks in layers:
+        for blocks in layers[: len(layers) - len(configs)]:
             self._add_layer(blocks)
+        for blocks in layers[len(layers) - len(configs) :]:
+            self.configured |= self._add_layer(blocks)
         for variable in assignments:
             self._override([variable])
 
@@ -71,7 +74,8 @@ class Definitions:
                 return parse(_source(path, named_at))
         return []
 
-    def _add_layer(self, blocks: list[ast.Block]) -> None:
+    def _add_layer(self, blocks: list[ast.Block]) -> set[str]:
+        """Returns the names of the layer's globals."""
         variables: list[ast.Variable] = []
         config: ast.Globals | None = None
         for block in blocks:
@@ -84,8 +88,7 @@ class Definitions:
                 self._findings.warn(message, block.keyword.span, "Put its variables in a file, and give that with -C.")
             else:
                 config = block
-        self._override(variables)
-        self._override(config.variables if config else ())
+        return self._override(variables) | self._override(config.variables if config else ())
 
     def _add(self, block: ast.Block) -> None:
         match block:
@@ -105,12 +108,13 @@ class Definitions:
                     self._findings.warn(message, block.span, "Rename one of them, or join them.")
                 self.plans.append(block)
 
-    def _override(self, variables: Sequence[ast.Variable]) -> None:
+    def _override(self, variables: Sequence[ast.Variable]) -> set[str]:
         layer: dict[str, ast.Variable] = {}
         for variable in variables:
             self._define("global", layer, variable)
         self.overridden += [self.globals[name] for name in layer if name in self.globals]
         self.globals |= layer
+        return set(layer)
 
     def _define(self, what: str, defined: dict[str, _Named], block: _Named) -> None:
         first = defined.setdefault(block.name.text, block)

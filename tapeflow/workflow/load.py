@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tapeflow.errors import suggest
+from tapeflow.errors import closest, suggest
 from tapeflow.syntax import ast
 from tapeflow.workflow.branches import BranchPoints
 from tapeflow.workflow.check import check_blocks
@@ -31,6 +31,8 @@ def examine_workflow(
     path: str, configs: Sequence[str], settings: Sequence[str], output: str | None, findings: Findings
 ) -> Workflow:
     """Only a file that cannot be read or parsed raises. After any other error, the result must not be expanded."""
+    if output == "":
+        findings.error("the output folder's name is empty", hint="For the current folder, give a dot.")
     definitions = Definitions(path, configs, settings, findings)
     points = BranchPoints(definitions, findings)
     resolver = Resolver(definitions, points, findings)
@@ -74,16 +76,21 @@ def _package(package: ast.Package, resolver: Resolver, findings: Findings) -> Pa
 
 def _report_unused(definitions: Definitions, used: set[str], findings: Findings) -> None:
     redefined = {variable.name.text for variable in definitions.overridden}
+    defaults = sorted(used - definitions.configured)
     for name, variable in definitions.globals.items():
         if name in used or name.startswith(PREFIXES):
             continue
-        span = variable.name.span
-        if span.source.name != SETTING:
-            findings.remark(f"no task uses the global '{name}'", span, suggest(name, sorted(used), listing=False))
-        elif name in redefined:
-            findings.warn(f"this has no effect: no task uses the global '{name}'", span)
-        else:
+        message, span = f"no task uses the global '{name}'", variable.name.span
+        is_new = name not in redefined
+        if span.source.name == SETTING and is_new:
             findings.error(f"the workflow has no global '{name}'", span, suggest(name, sorted(used)))
+        elif span.source.name == SETTING:
+            findings.warn(message, span)
+        elif name in definitions.configured and is_new and (match := closest(name, defaults, likeness=0.75)):
+            # A misspelt override would otherwise leave the workflow's default in force, unnoticed.
+            findings.warn(message, span, f"Did you mean '{match}'?")
+        else:
+            findings.remark(message, span)
 
 
 def _check_untracked(workflow: Workflow, definitions: Definitions, findings: Findings) -> None:

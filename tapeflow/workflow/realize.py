@@ -93,7 +93,7 @@ class Realizer:
 
     def _node(self, task: Task, points: list[str], choices: Choices, reads: Choices) -> Node:
         inputs = {}
-        parents = {}
+        parents: dict[Node, None] = {}
         for name, value in task.inputs.items():
             leaves = inputs[name] = self._resolve(value, choices, reads)
             for leaf in leaves:

@@ -17,27 +17,27 @@ class _Value(Struct, frozen=True, eq=False, gc=False):
     certain: frozenset[str]
 
 
-class Constant(_Value):
+class Constant(_Value, frozen=True):
     text: str  # on an input, an absolute path
 
 
-class Output(_Value):
+class Output(_Value, frozen=True):
     task: str
     name: str
 
 
-class Choice(_Value):
+class Choice(_Value, frozen=True):
     point: str
     branches: "dict[str, Value]"
 
 
-class Numbers(_Value):
+class Numbers(_Value, frozen=True):
     """A parameter's sequence: its value is the name of the chosen branch."""
 
     point: str
 
 
-class Graft(_Value):
+class Graft(_Value, frozen=True):
     """`source[A:x,B:*]`: A is fixed and B is starred."""
 
     source: "Value"

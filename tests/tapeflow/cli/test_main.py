@@ -70,6 +70,7 @@ def test_env_takes_a_task_and_a_realization(project):
         ("run workflow.tape -j many", "'many' is not a whole number"),
         ("run workflow.tape -p bth", "Did you mean 'both'?"),
         ("graph workflow.tape --by nose", "not one of task, realization"),
+        ("run workflow.tape --output=", "name is empty"),
         ("run", "required: FILE"),
         ("-y workflow.tape", "must come before '-y'"),
         ("", "usage: tapeflow"),
@@ -166,7 +167,8 @@ def test_check_reports_every_problem_in_one_pass(tmp_path):
 
 
 def test_check_finds_what_run_would_refuse(tmp_path):
-    text = "task A < i=absent {}\ntask B :: .cpus=many {}\ntask C :: .await_x=y {}\nplan a { reach A, B, C }\nplan b { reach Z }"
+    text = "task A < i=absent {}\ntask B :: .cpus=many {}\ntask C :: .await_x=y {}\n"
+    text += "plan a { reach A, B, C }\nplan b { reach Z }"
     status, problems = found_by_check(Project(tmp_path, text))
     assert (status, [problem[:2] for problem in problems]) == (
         2,

@@ -211,6 +211,13 @@ def test_too_many_realizations_are_refused_before_they_are_made(tmp_path, monkey
     assert len(made) < 10
 
 
+def test_a_glob_too_large_for_the_environment_reaches_the_body(tmp_path):
+    text = "global { n=(N: 1..60000) } task T > out :: all=$n[N:*] { wc -w <<< $all > $out; echo ${all##* } >> $out }"
+    project = Project(tmp_path, text)
+    assert project("run").status == 0
+    assert (project.out / "T/Baseline.baseline/out").read_text().split() == ["60000", "60000"]
+
+
 def test_the_longest_chain_of_tasks(tmp_path):
     links = [f"task T{index} < o2=(K: a=$o@T{index + 1}[K:a]) > o {{}}" for index in range(MAX_CHAIN - 1)]
     text = "\n".join([*links, f"task T{MAX_CHAIN - 1} > o :: k=(K: a) {{}} plan {{ reach T0 }}"])

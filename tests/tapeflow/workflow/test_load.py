@@ -65,6 +65,13 @@ def test_a_setting_that_would_do_nothing_is_refused(tmp_path, setting, message):
     assert message in refusal.err
 
 
+def test_a_misspelt_override_in_a_config_is_pointed_out(tmp_path):
+    project = Project(tmp_path, "global { rate=1 steps=1 } task T :: rate=@ steps=@ {}")
+    project.write("c.tconf", "global { raet=2 steps=2 steps_before=3 unrelated=4 }")
+    (warning,) = project.graph(configs=["c.tconf"]).workflow.warnings
+    assert (warning.span.text, warning.hint) == ("raet", "Did you mean 'rate'?")
+
+
 def test_a_file_is_imported_once_however_it_is_reached(tmp_path):
     project = Project(tmp_path, "import lib/a.tape\nimport lib/../lib/a.tape")
     project.write("lib/a.tape", "import ../workflow.tape\ntask A {}")
