@@ -1,6 +1,6 @@
 """Photograph a report page in headless Chromium. This makes the README's picture, after `make run`:
 
-tapeflow report workflow.tape --plan annealing --to report.html
+tapeflow report workflows/workflow.tape --plan annealing --to report.html
 python -m tools.report_picture report.html docs/report.png
 """
 
@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     parser.add_argument("--scheme", choices=["light", "dark"], default="light")
     parser.add_argument("--width", type=int, default=1400)
-    parser.add_argument("--height", type=int, default=1000)
+    parser.add_argument("--height", type=int, default=1060)
     parser.add_argument("--open", metavar="TASK/REALIZATION", help="with this realization's panel open")
     options = parser.parse_args()
     if not CHROMIUM:

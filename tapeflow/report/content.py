@@ -34,7 +34,7 @@ _LOG_LINE_WIDTH = 500
 _POINTS_PER_CURVE, _FEWEST_POINTS, _POINTS_PER_METRIC = 600, 20, 150_000
 _PROBLEMS_PER_SUMMARY = 3
 
-_FIRST_CURVES = ("loss", "validation_loss", "learning_rate", "tokens_per_second")
+_FIRST_CURVES = ("loss", "validation_loss", "learning_rate", "tokens_per_second", "validation_loss/", "grad_norm")
 # The first kind that a token belongs to gives its class in page.css.
 _TOKEN_CLASSES = {
     token.Comment: "comment",
@@ -204,7 +204,8 @@ def _abridged(segments: list[list[Point]], limit: int) -> list[list[tuple[float,
 
 
 def _curve_order(name: str) -> tuple[int, str]:
-    return _FIRST_CURVES.index(name) if name in _FIRST_CURVES else len(_FIRST_CURVES), name
+    family = "".join(name.partition("/")[:2])
+    return _FIRST_CURVES.index(family) if family in _FIRST_CURVES else len(_FIRST_CURVES), name
 
 
 def _varying_points(nodes: Sequence[Node], declared: Mapping[str, Sequence[str]]) -> list[tuple[str, list[str]]]:

@@ -1,7 +1,7 @@
 """The status of a plan: a line per task however many realizations it has, or a line per realization."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tapeflow.report.tables import print_table
@@ -21,12 +21,12 @@ class StatusRow(NamedTuple):
     reasons: Sequence[str]
 
 
-def print_status(rows: Sequence[StatusRow], expand: bool = False) -> None:
+def print_status(rows: Sequence[StatusRow], expand: bool = False, task_order: Iterable[str] = ()) -> None:
     """Print counts per task and the first few realizations that need a look; with `expand`, every realization."""
     if expand:
         print_table(("Realization", "State", "Reason"), map(_realization_cells, rows))
     else:
-        _print_tasks(rows)
+        _print_tasks(rows, task_order)
         _print_notable(rows)
     say()
     say((f"{plural(len(rows), 'realization')}: ", "bold"), *state_counts(Counter(row.state for row in rows)))
@@ -41,8 +41,8 @@ def state_counts(counts: Mapping[str, int]) -> list[Part]:
     return parts[1:]
 
 
-def _print_tasks(rows: Sequence[StatusRow]) -> None:
-    tasks: dict[str, Counter[str]] = defaultdict(Counter)
+def _print_tasks(rows: Sequence[StatusRow], order: Iterable[str]) -> None:
+    tasks: dict[str, Counter[str]] = defaultdict(Counter, {task: Counter() for task in order})
     for row in rows:
         tasks[row.task][row.state] += 1
     states = [state for state in STATE_STYLES if any(counts[state] for counts in tasks.values())]
@@ -51,6 +51,7 @@ def _print_tasks(rows: Sequence[StatusRow]) -> None:
         (
             (task, f"{counts.total():,}", *(_count_cell(counts[state], state) for state in states))
             for task, counts in tasks.items()
+            if counts
         ),
     )
 

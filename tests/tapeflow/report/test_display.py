@@ -12,10 +12,13 @@ from tapeflow.report import display
 from tapeflow.report.display import open_display
 from tests.support.workflows import Project
 
+SHOW_CURSOR = b"\x1b[?25h"
+
 # Reports steps until it is released.
 TRAINING = """
 task Train > model {
   printf 'hello [bold]you\\033]0;title\\007\\n'
+  until [ -e ../../../seen ]; do sleep 0.05; done
   step=0
   until [ -e ../../../release ]; do
     echo "{\\"step\\": $((++step)), \\"total_steps\\": 90000, \\"loss\\": 2.5}" >> $TAPEFLOW_METRICS
@@ -27,7 +30,7 @@ task Train > model {
 
 
 def shown(capsys, *happenings):
-    with open_display() as emit:
+    with open_display(echo=True) as emit:
         for event in happenings:
             emit(event)
     return [text.splitlines() for text in capsys.readouterr()]
@@ -86,6 +89,17 @@ def test_a_failure_shows_the_end_of_its_log_and_the_way_to_the_rest(tmp_path):
     assert "whole log: out/T/Baseline.baseline/ducttape_stderr.txt" in result.err
 
 
+def test_output_is_repeated_only_where_it_is_asked_for(tmp_path):
+    workflow = "task Quiet { echo noise; }\ntask Results :: .echo=true { echo 'a  b'; }"
+    lines = Project(tmp_path / "block", workflow)("run").out.splitlines()
+    assert [line for line in lines if "noise" in line or "a  b" in line] == ["a  b"]
+    lines = Project(tmp_path / "stream", workflow)("run", "--echo").out.splitlines()
+    assert sorted(line for line in lines if "noise" in line or "a  b" in line) == [
+        "Quiet/Baseline.baseline: noise",
+        "Results/Baseline.baseline: a  b",
+    ]
+
+
 def test_a_second_run_says_that_there_is_nothing_to_do(tmp_path):
     project = Project(tmp_path, "task T { true; }")
     project("run")
@@ -101,7 +115,7 @@ def test_a_closed_pipe_does_not_stop_the_work(tmp_path):
     assert (project.out / "B/Baseline.baseline/p").exists()
 
 
-def test_a_terminal_shows_progress_and_time_left(tmp_path):
+def test_a_terminal_shows_the_latest_line_and_then_progress_and_time_left(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
@@ -109,14 +123,15 @@ def test_a_terminal_shows_progress_and_time_left(tmp_path):
         os.close(theirs)
         seen = b""
         try:
-            while not re.search(rb"step \d+/90,000, loss 2.5, [\w ]+ left", seen):
+            while rb"hello [bold]you\x1b]0;title\x07" not in seen:
+                seen += os.read(ours, 65536)
+            (tmp_path / "seen").touch()
+            while not re.search(rb"step \d+/90,000, [\w ]+ left, loss 2.5", seen):
                 seen += os.read(ours, 65536)
         finally:
-            (tmp_path / "release").touch()
-        while b"Finished after" not in seen or not seen.rpartition(b"\x1b[?25")[2].startswith(
-            b"h"
-        ):  # the cursor is back
+            for name in "seen", "release":
+                (tmp_path / name).touch()
+        while SHOW_CURSOR not in seen.partition(b"Finished after")[2]:
             seen += os.read(ours, 65536)
     os.close(ours)
     assert run.returncode == 0
-    assert rb"hello [bold]you\x1b]0;title\x07" in seen

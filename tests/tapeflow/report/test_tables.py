@@ -54,6 +54,11 @@ def test_the_status_of_10000_realizations_fits_a_screen(capsys):
     assert lines[11:] == ["", "10,000 realizations: 5,000 done, 4,999 stale, 1 failed"]
 
 
+def test_tasks_keep_the_workflow_s_order(capsys):
+    print_status([StatusRow(task, "x", "done", ()) for task in "BA"], task_order=["A", "Unplanned", "B"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:3]] == ["Task", "A", "B"]
+
+
 def test_the_expanded_status_lists_every_realization(capsys):
     print_status([StatusRow("A", f"N.{n}", "pending", ()) for n in range(30)], expand=True)
     assert capsys.readouterr().out.count("A/N.") == 30
