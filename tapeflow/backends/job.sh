@@ -6,6 +6,9 @@
 set +eu
 journal=$1 folder=$2 token=$3 resume=$4 stop_after=$5 grace=$6
 shift 6
+late= ended_by_slurm= stopped=
+trap 'late=1' USR1
+trap 'ended_by_slurm=1' TERM
 
 note() { echo "$*" >>"$journal"; }
 now() { date +%s.%3N; }
@@ -50,9 +53,6 @@ while grep -qs ":$(printf %04X $MASTER_PORT) " /proc/net/tcp /proc/net/tcp6; do 
 # Some releases of srun do not take this from the job.
 [[ -n $SLURM_CPUS_PER_TASK ]] && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
-trap 'late=1' USR1
-trap 'ended_by_slurm=1' TERM
-late= ended_by_slurm= stopped=
 note job "$SLURM_JOB_ID"$'\n'started "$(now)" || exit
 (
   trap - INT QUIT # bash would have a background command ignore them
