@@ -84,11 +84,11 @@ class Index:
     def tokens_before(self, sequence: int) -> int:
         return self.tokens if sequence == self.sequences else self._start_of(sequence)
 
-    def lengths(self) -> np.ndarray:
-        return self._blob.array(_HEADER.size, "<i4", self.sequences)
+    def lengths(self, first: int, last: int) -> np.ndarray:
+        return self._blob.array(_HEADER.size + 4 * first, "<i4", last - first)
 
-    def byte_offsets(self) -> np.ndarray:
-        return self._blob.array(self._offsets_at, "<i8", self.sequences)
+    def byte_offsets(self, first: int, last: int) -> np.ndarray:
+        return self._blob.array(self._offsets_at + 8 * first, "<i8", last - first)
 
     def document_bounds(self) -> np.ndarray:
         return self._blob.array(self._bounds_at, "<i8", self.documents + 1)

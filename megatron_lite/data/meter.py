@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from megatron_lite.data.corpus import Corpus
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_FRAMES = 0.2
 
 
 @contextmanager
@@ -22,7 +23,7 @@ def meter(corpus: Corpus) -> Iterator[Callable[[], None]]:
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
         task = bar.add_task("0 records", total=1)
         yield _every(
-            0.2,
+            _SECONDS_BETWEEN_FRAMES,
             lambda: bar.update(
                 task, completed=corpus.share_done(), description=f"{corpus.read:,} records", refresh=True
             ),

@@ -65,7 +65,7 @@ def by_size(names: Iterable[str], size_of: Callable[[str], float], temperature: 
 
 def share_out(shares: Mapping[str, float], members: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """Divide each group's share among its members, by their weights."""
-    weights = {}
+    weights: dict[str, float] = {}
     for group, share in shares.items():
         inner = normalise(members[group])
         if share and not inner:

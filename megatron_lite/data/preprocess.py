@@ -89,7 +89,8 @@ def merge(inputs: Sequence[str], prefix: str) -> str:
             for first in range(0, file.tokens, _TOKENS_TO_COPY_AT_ONCE):
                 count = min(_TOKENS_TO_COPY_AT_ONCE, file.tokens - first)
                 writer.add_tokens(file.blob.array(first * file.dtype.itemsize, file.dtype.str, count))
-            writer.add_sequences(np.array(file.index.lengths()), np.array(file.index.document_bounds()))
+            lengths, bounds = file.index.lengths(0, file.index.sequences), file.index.document_bounds()
+            writer.add_sequences(lengths.copy(), bounds.copy())  # Copied, or every input would stay open.
     return _summary(prefix, writer)
 
 

@@ -87,6 +87,7 @@ def _checked(value: object) -> dict[str, Any] | BadRecord:
 
 def _json_lines(lines: Iterable[str]) -> Records:
     decode = msgspec.json.Decoder(dict).decode
+    record: dict[str, Any] | BadRecord
     for number, line in enumerate(lines, 1):
         try:
             record = decode(line)
@@ -102,7 +103,11 @@ def _unusual_json_line(line: str) -> dict[str, Any] | BadRecord:
     try:
         return _checked(json.loads(line.lstrip("\ufeff")))
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg.removesuffix(' at')}, column {error.colno}" if hasattr(error, "colno") else error
+        reason = (
+            f"{error.msg.removesuffix(' at')}, column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         return BadRecord(f"the record is truncated or is not JSON ({reason}). Repair the line")
 
 
@@ -195,7 +200,7 @@ def _plain_text(lines: Iterable[str], path: str, unit: Format) -> Records:
             if (size := size + len(line)) > streams.RECORD_LIMIT:
                 raise streams.too_large(path, first)
         if not (text := "".join(parts)).isspace():
-            yield first, _text_fault(text) or {"text": text.strip("\n")}
+            yield first, _text_fault(text) or {"text": text.lstrip("\n").rstrip()}
 
 
 def _csv_rows(lines: Iterator[str], path: str, kind: Format, columns: Sequence[str]) -> Records:
@@ -236,7 +241,8 @@ def _sniff(head: list[str], kind: Format) -> dict[str, Any]:
     if delimiter not in header:
         delimiter = "\x1f"  # With one column, a comma in the text is only a comma.
     unquoted = kind == "unquoted-tsv" or (kind == "tsv" and _quotes_are_text(head, delimiter))
-    return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL}
+    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    return {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": f"{delimiter} " in header}
 
 
 def _quotes_are_text(head: list[str], delimiter: str) -> bool:

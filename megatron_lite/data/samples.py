@@ -83,8 +83,8 @@ class MegatronSamples:
         assert file.index is not None
         self._file, self._cache = file, cache
         self._seq_length, self._seed, self._planned = seq_length, seed, planned
-        self._lengths = file.index.lengths()[slice(*sequences)]
-        self._offsets = file.index.byte_offsets()[slice(*sequences)]
+        self._lengths = file.index.lengths(*sequences)
+        self._offsets = file.index.byte_offsets(*sequences)
         self._tokens = int(self._lengths.sum(dtype=np.int64))
         if self._lengths.min() < 0 or self._tokens != np.diff([*map(file.index.tokens_before, sequences)])[0]:
             raise UserError(
@@ -123,7 +123,7 @@ class MegatronSamples:
     def _build(self, turn: int) -> np.ndarray:
         random = np.random.RandomState([self._seed, turn] if turn else self._seed)
         dtype = np.int32 if max(self._epochs * len(self._lengths), self._count) < 2**31 else np.int64
-        documents = np.tile(np.arange(len(self._lengths), dtype=dtype), self._epochs)
+        documents: np.ndarray = np.tile(np.arange(len(self._lengths), dtype=dtype), self._epochs)
         shuffle = np.arange(self._count, dtype=dtype)
         # A last epoch that is needed only in part is shuffled apart, so that no document is seen too often.
         before_last = self._samples_in(self._epochs - 1)

@@ -22,6 +22,7 @@ BLOCK_BYTES = 128 * 2**10
 RETRY_WAITS = (0.1, 0.5, 2, 5, 15, 30, 60, 120)
 # A wrong address should be reported while the user is still watching.
 _ATTEMPTS_WHILE_OPENING = 3
+_FEWEST_ITEMS_TO_MAP = 2**18  # Each mapping holds a file open.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
@@ -58,7 +59,9 @@ class _LocalBlob(Blob):
             os.close(descriptor)
 
     def array(self, offset: int, dtype: str, count: int) -> np.ndarray:
-        return np.asarray(np.memmap(self.path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype)
+        if count < _FEWEST_ITEMS_TO_MAP:
+            return np.frombuffer(self.read([(offset, count * np.dtype(dtype).itemsize)]), dtype)
+        return np.asarray(np.memmap(self.path, dtype, "r", offset, (count,)))
 
 
 class _RemoteBlob(Blob):
@@ -171,7 +174,7 @@ def _find_remote(pattern: str) -> list[str]:
     # The listing of a web address is the links on its page.
     if pattern.startswith(("http://", "https://")):
         return [pattern] if system.exists(key) else []
-    found = set()
+    found: set[str] = set()
     for match, info in system.glob(key, detail=True).items():
         inside = [match] if info["type"] == "file" else system.find(match)
         found.update(name for name in inside if "/." not in name.removeprefix(match))

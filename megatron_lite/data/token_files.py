@@ -122,7 +122,7 @@ def _open(path: str, dtype: str | None, cache: Cache) -> TokenFile:
 
 def _open_pair(blob: Blob, index: Index, described: Blob | None) -> TokenFile:
     _check_size(blob, index.tokens * index.dtype.itemsize, "its .idx file")
-    description = described and read_description(described)
+    description = read_description(described) if described else None
     if described and description and (description.documents, description.tokens) != (index.documents, index.tokens):
         raise UserError(
             f"{described.path} describes {description.tokens:,} tokens in {description.documents:,} documents, but "

@@ -125,7 +125,7 @@ class _SentencePiece(Tokenizer):
         """Empty for an ordinary text, which holds no special token."""
         if not self._special.search(text):
             return []
-        ids = []
+        ids: list[int] = []
         for stretch, is_special in zip(self._special.split(text), itertools.cycle((False, True))):
             ids += [self._special_ids[stretch]] if is_special else self._model.encode(stretch)
         return ids

@@ -57,13 +57,14 @@ class WordCache:
 
 def for_sentencepiece(model: Any) -> WordCache | None:
     """Suits Llama 2 and Mistral."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    import sentencepiece.sentencepiece_model_pb2
 
-    settings = ModelProto.FromString(model.serialized_model_proto())
+    generated: Any = sentencepiece.sentencepiece_model_pb2
+    settings = generated.ModelProto.FromString(model.serialized_model_proto())
     trainer, normalizer = settings.trainer_spec, settings.normalizer_spec
     pieces = [entry.piece for entry in settings.pieces]
     suits = (
-        trainer.model_type == TrainerSpec.BPE
+        trainer.model_type == trainer.BPE
         and not trainer.treat_whitespace_as_suffix
         and normalizer.add_dummy_prefix  # It puts a space before every text, and so before every word.
         and normalizer.escape_whitespaces

@@ -84,11 +84,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         score_is_optional=flags.wikipedia or flags.is_parallel,
     )
     inputs = [
-        DATASET_PREFIX + path if flags.is_hf_dataset and _is_hub_name(path) else path for path in flags.dataset_path
+        DATASET_PREFIX + path if flags.is_hf_dataset and _needs_library(path) else path for path in flags.dataset_path
     ]
     corpus = Corpus(inputs, columns=flags.columns.split(",") if flags.columns else (), skip_bad=flags.skip_bad)
     print(prepare(corpus, selection, flags.output).table())
 
 
-def _is_hub_name(path: str) -> bool:
+def _needs_library(path: str) -> bool:
+    """A name on the hub, or a folder laid out like a repository there, whose splits only `datasets` can tell."""
+    if os.path.isdir(path):
+        return not any(os.path.exists(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json"))
     return not (os.path.exists(path) or is_remote(path) or path.startswith(("/", ".", "~", DATASET_PREFIX)))

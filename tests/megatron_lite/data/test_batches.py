@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.data import samples
+from megatron_lite.data import samples, storage
 from megatron_lite.data.repetition import is_repetitive
 from megatron_lite.data.split import split_bounds
 from megatron_lite.data.token_files import TokenFile
@@ -61,7 +61,8 @@ def test_megatrons_samples(case):
         assert ours[: len(theirs["samples"])] == theirs["samples"]
         if "doc_idx" in theirs:
             file = loader.sets[words[0]].files[0]
-            text = file.read((file.index.tokens_before(at), int(file.index.lengths()[at])) for at in theirs["doc_idx"])
+            starts = [file.index.tokens_before(at) for at in range(file.index.sequences + 1)]
+            text = file.read((starts[at], starts[at + 1] - starts[at]) for at in theirs["doc_idx"])
             assert ours == [text[32 * at : 32 * at + 33].tolist() for at in theirs["shuffle_idx"]]
 
 
@@ -202,6 +203,7 @@ def test_large_indexes_are_cached_by_all_they_depend_on_and_not_beside_the_data(
     changes = [{}, {"split": "1,1"}, {"seed": 1}, {"planned": 150}, {"seq_length": 9}]
     uncached, beside = [rows(**change) for change in changes], set(os.listdir(tmp_path))
     monkeypatch.setattr(samples, "_SMALLEST_CACHED_INDEX", 0)
+    monkeypatch.setattr(storage, "_FEWEST_ITEMS_TO_MAP", 1)
     assert [rows(**change) for change in changes * 2] == uncached * 2
     assert len(list(tmp_path.glob("cache/indexes/*.npy"))) == len(changes)
     assert set(os.listdir(tmp_path)) == beside | {"cache"}

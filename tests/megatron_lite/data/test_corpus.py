@@ -17,7 +17,7 @@ from megatron_lite.data import streams
 from megatron_lite.data.corpus import Corpus, read_documents
 from megatron_lite.data.fields import text_at
 from megatron_lite.errors import UserError
-from tests.support.tokens import write_jsonl
+from tests.support.tokens import script, texts_in, write_jsonl
 
 TEXTS = ["Bon dia, món; què tal?", 'She said "no".', "中文\u2028text"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -46,6 +46,8 @@ FORMS = {
     "semicolons.csv": as_csv(RECORDS, ";"),
     "excel.csv": "sep=;\n" + as_csv(RECORDS, ";"),
     "column.csv": as_csv([{"text": text} for text in TEXTS], ";"),
+    "spaced.csv": "id, text\n"
+    + "".join(f"1, {line}\n" for line in as_csv([{"text": t} for t in TEXTS]).split("\n")[1:-1]),
     "a.tsv": as_csv(RECORDS, "\t"),
 }
 SAVINGS = {
@@ -182,5 +184,8 @@ def test_hugging_face_datasets_saved_and_by_name(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "repo/test.jsonl", RECORDS[1:])
     assert list(read_documents([f"dataset:{tmp_path}/repo"])) == TEXTS
     assert list(read_documents([f"dataset:{tmp_path}/repo::test"])) == TEXTS[1:]
+    for folder in ("saved", "repo"):
+        flags = ("--output", tmp_path / "out", "--dataset_path", tmp_path / folder, "--is_hf_dataset", True)
+        assert (script("prepare_data.py", *flags), texts_in(tmp_path / "out")) == (0, TEXTS)
     with pytest.raises(UserError, match="cannot read dataset:"):
         list(read_documents([f"dataset:{tmp_path}/repo::absent"]))

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -40,11 +41,11 @@ def opened(prefix):
 
 def documents_of(prefix):
     file = opened(prefix)
-    lengths, bounds = file.index.lengths(), file.index.document_bounds()
+    lengths, bounds = file.index.lengths(0, file.index.sequences), file.index.document_bounds()
     sequences = [
         file.read([(file.index.tokens_before(at), length)]).tolist() for at, length in enumerate(lengths.tolist())
     ]
-    return [sequences[first:last] for first, last in zip(bounds, bounds[1:], strict=False)]
+    return [sequences[first:last] for first, last in itertools.pairwise(bounds)]
 
 
 def native(corpus, prefix, *flags, tokenizer=SENTENCEPIECE, status=0):
