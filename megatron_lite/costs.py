@@ -35,7 +35,7 @@ def flops_per_token(architecture: Architecture, seq_length: int) -> int:
 def loss_chunk(architecture: Architecture, tp: int, on_cpu: bool) -> int:
     """How many tokens the loss takes at a time: a power of two, the same on every rank."""
     fitting = (_CPU_LOGITS if on_cpu else _GPU_LOGITS) * tp // architecture.vocab_size
-    return 1 << (max(fitting, 256).bit_length() - 1)
+    return 1 << (max(fitting, 512).bit_length() - 1)
 
 
 def memory_per_rank(

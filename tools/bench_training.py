@@ -217,9 +217,7 @@ def line_up(options: argparse.Namespace) -> dict[str, tuple[Callable, Layout]]:
 
 def report(contestants: dict[str, Contestant], peaks: list[float], options: argparse.Namespace) -> None:
     flops, tokens = flops_per_token(architecture(options), options.length), options.rows * options.length
-    print(
-        f"\n{options.model}, {options.rows} x {options.length} in {options.precision}; median of {options.rounds} rounds"
-    )
+    print(f"\n{options.model}, {options.rows} x {options.length} in {options.precision}; median of {options.rounds}")
     print(f"FLOPs per token = 6 x weights in products + 12 x layers x heads x head size x length = {flops:,}")
     print(f"matmul peak per rank: {peaks[0] / 1e9:,.0f} GFLOP/s by torch.mm, {peaks[1] / 1e9:,.0f} at best\n")
     print(f"{'':38}{'tokens/s':>10}{'speed':>8}{'of torch.mm':>13}{'of best':>9}{'MB/rank':>9}")

@@ -1,0 +1,46 @@
+"""The training benchmark and the GPU check, at their smallest."""
+
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from megatron_lite.parallel.buckets import Bucket
+from tests.support.paths import ROOT
+from tools import gpu_check
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the tools themselves")
+
+
+def test_the_benchmark_reports_every_contestant():
+    options = "--model tiny --rows 2 --length 16 --micro-batch 1 --documents 4 --layout dp=2 --rounds 1"
+    command = [sys.executable, ROOT / "tools/bench_training.py", *options.split()]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"^(\S.*?) +[\d,]+ +\d+\.\d\d +\d+% +\d+% +[\d,]+$", printed, re.MULTILINE) == [
+        "megatron_lite",
+        "megatron_lite, documents of 4",
+        "megatron_lite, TP=1 PP=1 DP=2",
+        "transformers",
+        "transformers, tuned allocator",
+        "transformers, DDP=2",
+    ]
+    assert "FLOPs per token" in printed and "matrix products" in printed
+
+
+def test_the_gpu_check_tells_right_gradients_from_wrong(monkeypatch):
+    monkeypatch.setattr(gpu_check, "LENGTH", 16)
+    cases, deadline = {case.name: case for case in gpu_check.cases(2)}, time.monotonic() + 500
+    assert gpu_check.run(cases["uneven shares"], False, deadline) == "passed"
+    assert gpu_check.run(cases["apex"], False, deadline).startswith("not available")
+    monkeypatch.setattr(Bucket, "_sum_shared", lambda bucket: None)
+    assert re.match(r"FAILED.*layernorm\.weight", gpu_check.run(cases["uneven shares"], False, deadline), re.DOTALL)
+
+
+def test_without_a_gpu_the_check_does_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py"])
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.main()
+    assert "nothing was checked" in capsys.readouterr().err
