@@ -145,13 +145,13 @@ task Export < checkpoints=@Anneal > huggingface {
 task Evaluate
     < weights=(Model: base=$converted@Convert pretrained=$checkpoints@Pretrain annealed=$checkpoints@Anneal)
     < held_out=@Prepare[Dataset:*,Stage:pretrain]
-    > scores=scores.json
+    > scores=scores.json table=table.txt
     :: datasets=$dataset[Dataset:*] seq_length=@
     :: .gpus=@ .cpus=@ .mem=@ .submitter=@ .partition=@ .account=@ .time=@
 {
     held_out=($held_out) datasets=($datasets) sets=()
     for i in "${!held_out[@]}"; do sets+=(--text "${datasets[i]}=${held_out[i]}"); done
-    megatron-lite eval "$weights" "${sets[@]}" --seq-length "$seq_length" --to "$scores"
+    megatron-lite eval "$weights" "${sets[@]}" --seq-length "$seq_length" --to "$scores" | tee "$table"
 }
 
 task Results
@@ -162,4 +162,12 @@ task Results
     :: .echo=true
 {
     megatron-lite compare base="$base" pretrained="$pretrained" annealed="$annealed" | tee "$table"
+}
+
+# For `tapeflow summary` and `tapeflow report`: the scores on the first dataset.
+summary HeldOut {
+    of Evaluate > Loss Perplexity {
+        awk 'NR == 2 { print $3 }' "$table" > "$Loss"
+        awk 'NR == 2 { print $4 }' "$table" > "$Perplexity"
+    }
 }

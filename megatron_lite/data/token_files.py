@@ -92,7 +92,7 @@ def _token_paths(pattern: str, dtype: str | None, cache: Cache) -> list[str]:
     """The files that hold the ids: of a pair, the .bin."""
     if "*" not in pattern and any(open_blob(pattern + end, cache) for end in (".idx", ".bin")):
         return [f"{pattern}.bin"]
-    found = find_files(pattern) or find_files(f"{pattern}.idx")
+    found = find_files(pattern) or find_files(f"{pattern}.idx") or find_files(f"{pattern}.npy")
     if not found:
         raise AbsentTokens(f"there are no tokens at {pattern}. Give the prefix of a .bin/.idx pair, or .npy files.")
     named = (re.sub(r"\.idx$", ".bin", path) for path in found if not _SAMPLE_INDEXES_OF_MEGATRON.search(path))

@@ -42,11 +42,10 @@ def _never_drawn(run: Run) -> Iterator[str]:
     for name in dict.fromkeys(name for window in windows for name in window.weights):
         if not run.drawn(name):
             yield f"'{name}' has a weight, but too small a one for a single sample in this run. Raise it."
-    for name in run.recipe.sources:
+    for name in run.recipe.unmixed_sources():
         # A base that several recipes extend may well list sources that only some of them use.
         origins = (run.layers.origins.get(("sources", name, key)) for key in ("path", "tokens"))
-        declared_here = any(origin and origin.file == run.file for origin in origins)
-        if declared_here and name not in run.sizes and not any(name in stage.weights for stage in run.recipe.mix):
+        if any(origin and origin.file == run.file for origin in origins):
             yield f"'{name}' is in no mix, so it is never drawn. Give it a weight, if only 0."
 
 

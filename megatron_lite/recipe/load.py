@@ -43,11 +43,13 @@ def recipe_from(layers: Layers) -> Recipe:
 
 
 def recipe_toml(recipe: Recipe) -> str:
-    """The recipe as one file that needs no other recipe, with its defaults written out."""
+    """The recipe as one file that needs no other recipe, with its defaults and without unused sources."""
     import tomli_w
 
     tree = _without_none(msgspec.to_builtins(recipe))
     tree.get("parent", {}).pop("recipe", None)
+    for name in recipe.unmixed_sources():
+        del tree["sources"][name]
     if recipe.model:
         tree["model"].setdefault("window", _NO_WINDOW)
     if root := recipe.data.root:

@@ -233,3 +233,11 @@ class Recipe(Table, frozen=True, kw_only=True):
         check_durations(length=self.length)
         if not self.batch or not self.mix:
             raise ValueError("`batch` and `mix` each need at least one stage")
+
+    def unmixed_sources(self) -> list[str]:
+        """Those that no stage of the mix takes in: by name, by group, or by drawing all."""
+        if any(not (stage.weights or stage.groups or stage.file) for stage in self.mix):
+            return []
+        names = {name for stage in self.mix for name in stage.weights}
+        groups = {group for stage in self.mix for group in (*stage.groups, *stage.targets)}
+        return [name for name, source in self.sources.items() if name not in names and source.group not in groups]
