@@ -223,7 +223,9 @@ def _refuse_unimplemented(config: Config, model_type: str, implemented: set[str]
     for name, value in config.items():
         if name in implemented or name in _INERT or name.startswith(_INERT_PREFIXES) or name.endswith("_token_id"):
             continue
-        neutral = (_NEUTRAL_VALUES[name], None) if name in _NEUTRAL_VALUES else (None, False, {}, [])
+        neutral: tuple[object, ...] = (
+            (_NEUTRAL_VALUES[name], None) if name in _NEUTRAL_VALUES else (None, False, {}, [])
+        )
         if value not in neutral:
             raise UserError(
                 f"the field {name!r} = {json.dumps(value)[:80]} is not implemented for {model_type}. "

@@ -32,8 +32,9 @@ def open_source(
         check_family(checkpoint.architecture, family)
         checkpoint = described(checkpoint, architecture=msgspec.structs.replace(checkpoint.architecture, family=family))
     rows = checkpoint.architecture.vocab_size
+    chosen: Tokenizer | None
     if tokenizer or extra_tokens or (checkpoint.format == "megatron-llm" and checkpoint.tokenizer_folder):
-        chosen: Tokenizer | None = _tokenizer(checkpoint, tokenizer, extra_tokens)
+        chosen = _tokenizer(checkpoint, tokenizer, extra_tokens)
         checkpoint = with_tokenizer(checkpoint, chosen)
     elif (chosen := own_tokenizer(checkpoint)) and not checkpoint.description.tokenizer:
         checkpoint = described(checkpoint, tokenizer=chosen.identity)
@@ -52,7 +53,7 @@ def open_source(
 def _tokenizer(checkpoint: Checkpoint, name: str | None, extra_tokens: str | None) -> Tokenizer:
     # The checkpoint's copy of the same file comes with the tokens that were added to it.
     if not name or (Path(name).is_file() and Path(name).read_bytes() in checkpoint.model_files.values()):
-        name = checkpoint.tokenizer_folder and str(checkpoint.tokenizer_folder)
+        name = str(checkpoint.tokenizer_folder or "")
     if not name:
         raise UserError(f"{checkpoint.path} has no tokenizer to add tokens to. Name one.")
     args = checkpoint.description.training.get(MEGATRON_ARGS, {})

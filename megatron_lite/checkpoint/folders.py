@@ -125,4 +125,6 @@ def read_description(name: str | Path, step: int | None = None) -> Description |
 
 
 def read_model_files(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in TRAVELLING_FILES if (folder / name).is_file()}
+    """JSON comes as plain UTF-8, however it was saved, since transformers reads nothing else."""
+    paths = [folder / name for name in TRAVELLING_FILES if (folder / name).is_file()]
+    return {path.name: read_text(path).encode() if path.suffix == ".json" else path.read_bytes() for path in paths}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -123,6 +124,8 @@ def write_huggingface(checkpoint: Checkpoint, folder: Path, shards: int | None =
         raise UserError(f"{folder} already holds a model ({taken[0]}). Remove it, or name another folder.")
     files = checkpoint.model_files | {CONFIG: _config(checkpoint)}
     folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(".export.*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export.", suffix=".partial") as name:
         partial_folder = Path(name)
         _write_weights(checkpoint, partial_folder, shards)
@@ -150,7 +153,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, shards: int | None) -> 
     shapes, stored = checkpoint.architecture.tensor_shapes(), checkpoint.tensors["weights"]
     sizes = {name: math.prod(shape) * stored[name].dtype.itemsize for name, shape in shapes.items()}
     groups = _share_out(sizes, math.ceil(sum(sizes.values()) / SHARD_BYTES) if shards is None else shards)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file_name = SAFETENSORS if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         weight_map |= dict.fromkeys(names, file_name)

@@ -115,7 +115,7 @@ def _read(folder: Path, first: PickledFile, args: Args) -> Checkpoint:
         architecture=architecture,
         layout=layout,
         progress=None if step is None else _progress(step, args, first.content.get("opt_param_scheduler")),
-        updates=updates[0] or 0 if with_optimizer else 0,
+        updates=(updates[0] or 0) if with_optimizer else 0,
         training={MEGATRON_ARGS: {name: args[name] for name in _PASSED_ON if args.get(name) is not None}},
     )
     return Checkpoint(

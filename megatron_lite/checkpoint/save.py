@@ -85,11 +85,11 @@ class Saver:
 
     def _write(self, description: Description, items: list[Item], ephemeral: bool) -> Path:
         step, first = description.step, self._rank == 0
-        folder = self._together(step, lambda: first and begin(self._root, step))[0]
+        folder = self._together(step, lambda: begin(self._root, step) if first else None)[0]
         try:
             write = partial(write_shards, folder, description.architecture, {self._rank: items})
             shards = [shard for written in self._together(step, write) for shard in written]
-            self._together(step, lambda: first and self._commit(folder, description, shards, ephemeral))
+            self._together(step, lambda: self._commit(folder, description, shards, ephemeral) if first else None)
         except RunError:
             if first:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -106,7 +106,7 @@ def with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
 def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
     """Store the weights in another type. They are taken from the most precise copy, and a run keeps that copy."""
     precise = checkpoint.tensors["weights"] | checkpoint.tensors.get("master", {})
-    tensors = {kind: stored for kind, stored in checkpoint.tensors.items() if kind != "master"}
+    tensors: Tensors = {kind: stored for kind, stored in checkpoint.tensors.items() if kind != "master"}
     tensors["weights"] = {name: StoredTensor(dtype, stored.blocks) for name, stored in precise.items()}
     if checkpoint.description.progress and dtype != torch.float32:
         tensors["master"] = {name: stored for name, stored in precise.items() if stored.dtype == torch.float32}

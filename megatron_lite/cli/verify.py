@@ -40,7 +40,7 @@ def command(
                 tokens = random_batches(checkpoint, batches, seq_length)
             verify(checkpoint, reference, tokens, groups, tolerance)
 
-    options = {"reference": reference, "step": step, "tp": tp, "pp": pp, "text": text}
+    options: dict[str, object] = {"reference": reference, "step": step, "tp": tp, "pp": pp, "text": text}
     options |= {"seq-length": seq_length, "batches": batches, "tolerance": tolerance}
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
     launch(["verify", *arguments, "--", model], tp * pp, tp * pp, run_rank)

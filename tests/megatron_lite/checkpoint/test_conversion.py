@@ -323,6 +323,13 @@ def test_a_model_that_is_nowhere_is_explained(tmp_path, name, message):
     assert message in megatron_lite("convert", name, tmp_path, status=2).stderr
 
 
+def test_configs_saved_on_windows_are_exported_so_that_transformers_reads_them(tmp_path):
+    for path in copy_of_tiny(tmp_path / "model").glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    megatron_lite("export", tmp_path / "model", tmp_path / "out")
+    assert files_of(tmp_path / "out") == files_of(HF_TINY)
+
+
 def test_converting_twice_gives_the_same_bytes(tmp_path):
     for name in ("a", "b"):
         megatron_lite("convert", HF_TINY, tmp_path / name)
