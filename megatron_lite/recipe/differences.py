@@ -40,4 +40,10 @@ def _compare(old: Any, new: Any, key: str) -> Iterator[Difference]:
 
 
 def _shown(value: Any) -> str:
-    return "none" if value is None else json.dumps(value)
+    return "none" if value is None else json.dumps(_without_blanks(value))
+
+
+def _without_blanks(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_blanks(item) for name, item in value.items() if item not in (None, {})}
+    return [_without_blanks(item) for item in value] if isinstance(value, list) else value

@@ -73,6 +73,8 @@ def _doubts_about_state(plan: Plan) -> Iterator[str]:
 
 def _doubts_about_data(plan: Plan) -> Iterator[str]:
     start, data = plan.start, plan.recipe.data
+    if plan.recipe.validation.every and plan.validator.is_idle and not plan.megatron:
+        yield "`validation.every` has no effect: there is neither a `data.split` nor a set in `validation.sets`"
     if start.resumed or start.training is None:
         return
     shared = [name for name in plan.feed.loader.sets if name in start.stored_progress.train.cursors]
@@ -80,7 +82,7 @@ def _doubts_about_data(plan: Plan) -> Iterator[str]:
         return
     earlier = start.training.recipe.data
     if "cursors" not in start.kept and earlier.seed == data.seed:
-        yield f"{len(shared)} of the parent's sources start again with the same seed, so text that it saw can come again"
+        yield f"{len(shared)} of the parent's sources start over with the same seed, so its text can come again"
     if data.split and earlier.split != data.split:
         yield f"the parent's split was {earlier.split}, so it may have trained on what {data.split} now holds out"
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from megatron_lite.architecture import Architecture
 from megatron_lite.checkpoint.manifest import Description
 from megatron_lite.errors import UserError
 from megatron_lite.recipe.differences import Difference, differences
-from megatron_lite.recipe.spec import Recipe
+from megatron_lite.recipe.spec import Initial, Optimizer, Recipe
 from megatron_lite.schedule import Basis, Schedule
 
 # The settings that shape every step. Those that change over time are compared step by step instead.
@@ -20,8 +21,18 @@ STEP_SETTINGS = (
     "seed",
     "initial",
     "optimizer",
+    "compute.precision",
+    "compute.fp8",
     *(f"data.{key}" for key in ("seq_length", "seed", "order", "split", "repetition_filter")),
     *(f"data.{key}" for key in ("document_attention", "reset_positions", "mask_eod_loss")),
+)
+CHANGEABLE = frozenset(
+    {"all", "parent", "model", "data", "data.skip_steps", "learning_rate", "batch", "mix", *STEP_SETTINGS}
+    | {
+        f"{name}.{field}"
+        for name, table in (("model", Architecture), ("initial", Initial), ("optimizer", Optimizer))
+        for field in table.__struct_fields__
+    }
 )
 _HARMLESS = ("optimizer.max_skipped", "model.family", "model.max_positions")
 _EVEN_PROBES = 200
@@ -89,12 +100,16 @@ def refuse_changes(
     refused = [change for change in changes if "all" not in allowed and not change.is_under(*allowed)]
     if refused:
         listed = "".join(f"\n  {change}" for change in refused)
-        keys = sorted({"parent" if change.is_under("parent") else change.key for change in refused})
+        keys = sorted({_allowing(change.key) for change in refused})
         raise UserError(
             f"{where} was trained with other settings, so the steps already taken would have differed:{listed}\n"
             f"Restore them, or save to an empty folder to start anew. To go on with the new ones, add {fix(keys)}"
         )
     return changes
+
+
+def _allowing(key: str) -> str:
+    return key if key in CHANGEABLE else _allowing(key.rpartition(".")[0])
 
 
 def _probes(schedules: Sequence[Schedule], mix_starts: Sequence[int], first: int, stop: int) -> list[int]:

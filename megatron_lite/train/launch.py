@@ -70,7 +70,8 @@ def _run_nodes(command: Sequence[str]) -> None:
 
 
 def _run_ranks(arguments: Sequence[str], processes: int, node: Node) -> None:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed import DistError
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
@@ -95,6 +96,11 @@ def _run_ranks(arguments: Sequence[str], processes: int, node: Node) -> None:
             elastic_launch(config, _SELF[0])(*_SELF[1:], *arguments)
         except ChildFailedError as error:
             _exit_like(error.failures, stop.is_set())
+        except SignalException as error:
+            raise RunError(f"ended by {error.sigval.name}, without a save. Run it under nohup or tapeflow.") from None
+        except DistError as error:
+            reason = str(error).partition("\n")[0]
+            raise RunError(f"the nodes could not meet at {node.meeting_point}: {reason}") from None
 
 
 def _exit_like(failures: dict[int, Any], stopping: bool) -> NoReturn:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ from megatron_lite.train.validate import Interrupted
 def train(recipe: Recipe, megatron: MegatronOptions | None = None) -> None:
     """Raises Stopped, once the state is saved, if a signal ends the run early."""
     with StopRequest() as stop, connect(_layout(recipe)) as groups, first_error_only():
-        with ExitStack() as resources:
+        with _advice_on_memory(), ExitStack() as resources:
             with warnings_once():
                 plan = make_plan(recipe, megatron, groups, resources)
             if groups.world.rank == 0:
@@ -40,6 +41,17 @@ def train(recipe: Recipe, megatron: MegatronOptions | None = None) -> None:
             raise stopped
 
 
+@contextmanager
+def _advice_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"{error}\nUse a smaller micro-batch, recomputation, or more TP or PP. "
+            "`megatron-lite preflight` estimates the memory of a layout."
+        ) from None
+
+
 def _layout(recipe: Recipe) -> Layout:
     tp, pp, ranks = recipe.compute.tp, recipe.compute.pp, int(os.environ.get("WORLD_SIZE", "1"))
     if ranks % (tp * pp):
@@ -49,18 +61,16 @@ def _layout(recipe: Recipe) -> Layout:
 
 def _has_work(plan: Plan) -> bool:
     start, steps = plan.start, plan.feed.schedule.steps
-    owed = start.resumed and start.training is not None and start.training.owes_validation
-    if start.progress.clock < steps or owed or (plan.megatron and plan.megatron.evaluate_only):
+    if start.progress.clock < steps or start.owes_validation or (plan.megatron and plan.megatron.evaluate_only):
         return True
     if not start.resumed or start.progress.clock > steps:
+        hint = (
+            "--train_iters is the iteration to stop at. Raise it, or count from 0 with --finetune."
+            if plan.megatron
+            else "`length` counts those too. Raise it, or count from 0 with parent.clock = 'reset'."
+        )
         raise UserError(
-            f"the run is to end after {steps} steps, but its checkpoint has taken {start.progress.clock}. "
-            + (
-                "--train_iters is the iteration to stop at; --finetune"
-                if plan.megatron
-                else "`length` counts those too; parent.clock = 'reset'"
-            )
-            + " counts from 0."
+            f"the run is to end after {steps} steps, but its checkpoint has taken {start.progress.clock}. {hint}"
         )
     if plan.groups.world.rank == 0:
         print(f"nothing to do: the run ended at step {start.progress.step}", flush=True)
@@ -73,7 +83,7 @@ class _Run:
         recipe, start = plan.recipe, plan.start
         self._megatron = plan.megatron or MegatronOptions()
         self._progress = start.progress
-        self._owes_validation = start.resumed and start.training is not None and start.training.owes_validation
+        self._owes_validation = start.owes_validation
         self._skipped_in_a_row = 0
         self._log_every = plan.steps_in(recipe.log.every)
         folder = None if self._megatron.evaluate_only else recipe.checkpoints.folder
@@ -122,7 +132,8 @@ class _Run:
         )
         if after.step in plan.recipe.data.skip_steps:
             self._progress = replace(after, train=plan.feed.pass_over(before))
-            return self._say(f"step {after.step} is passed over, as asked")
+            self._say(f"step {after.step} is passed over, as asked")
+            return
         tokens, mask, position = plan.feed.batch(before)
         rate = schedule.rate(before.clock - before.skipped)
         result = self._model.train_step(tokens, mask, learning_rate=rate, step=before.step)
@@ -133,7 +144,6 @@ class _Run:
             # Megatron's log shows the rate that the next update will use.
             shown = schedule.rate(after.clock - after.skipped) if plan.megatron else rate
             self._reporter.step(self._progress, Taken(result, size, shown, time.perf_counter() - began))
-        return None
 
     def _after_step(self) -> tuple[bool, bool]:
         """Log, validate and save. Gives whether the run is to stop, and whether to pause."""

@@ -50,7 +50,7 @@ class Reporter:
             self._sinks.append(resources.enter_context(closing(WeightsAndBiases(recipe))))
         self._board = None
         if recipe.log.tensorboard:
-            board = TensorBoard(recipe.log.tensorboard, recipe, plan.start.progress.step)
+            board = TensorBoard(recipe.log.tensorboard, recipe, plan.start.progress.step, plan.start.resumed)
             self._board = resources.enter_context(closing(board))
         self._board_every = plan.steps_in(recipe.log.tensorboard_every)
 
@@ -58,7 +58,8 @@ class Reporter:
         self._taken.append(taken)
         if self._board and progress.step % self._board_every == 0:
             constants = {"loss_scale": 1.0, "world_size": self._plan.groups.world.size}
-            self._board.write({**self._summary([taken]), **constants, **_memory()}, progress.step, progress.samples)
+            metrics = self._summary([taken]) | constants | _memory()
+            self._board.write(metrics, progress.step, progress.samples, flush=False)
 
     def log(self, progress: Progress, norms: Metrics) -> None:
         """Report the steps since the last call."""
@@ -87,7 +88,6 @@ class Reporter:
         self._write(progress, {**metrics, **norms, **counts})
         if self._board:
             self._board.write(norms, progress.step, progress.samples)
-            self._board.flush()
 
     def losses(self, progress: Progress, losses: Sequence[Loss], moment: str, part: str = "validation") -> None:
         if not losses:
@@ -110,7 +110,6 @@ class Reporter:
             if "validation_loss" in metrics:
                 metrics["validation_perplexity"] = _perplexity(metrics["validation_loss"])
             self._board.write(metrics, step, progress.samples)
-            self._board.flush()
 
     def _write(self, progress: Progress, metrics: Metrics) -> None:
         for sink in self._sinks:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import msgspec
 
 from megatron_lite.data.blending import normalise
-from megatron_lite.errors import warn
+from megatron_lite.errors import UserError, suggest, warn
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe.differences import Difference, differences
-from megatron_lite.recipe.spec import Recipe
+from megatron_lite.recipe.spec import Checkpoints, Recipe
 from megatron_lite.train.feed import Feed
-from megatron_lite.train.history import Share, Training, changed_past, refuse_changes
+from megatron_lite.train.history import CHANGEABLE, Share, Training, changed_past, refuse_changes
 from megatron_lite.train.options import MegatronOptions
 from megatron_lite.train.start import Start, find_start
 from megatron_lite.train.validate import Validator
@@ -40,6 +40,7 @@ class Plan:
 def make_plan(recipe: Recipe, megatron: MegatronOptions | None, groups: Groups, resources: ExitStack) -> Plan:
     # The loaders may warn at any time, and would on every rank.
     warn_once = warn if groups.world.rank == 0 else lambda message: None
+    _check_saves(recipe.checkpoints)
     start = find_start(recipe, megatron)
     feed = Feed(recipe, start, groups, warn_once)
     resources.callback(feed.loader.close)
@@ -48,6 +49,15 @@ def make_plan(recipe: Recipe, megatron: MegatronOptions | None, groups: Groups, 
     changes = _checked_changes(recipe, megatron, start, training)
     validator = resources.enter_context(closing(Validator(recipe, start, feed, megatron, warn_once)))
     return Plan(recipe, megatron, groups, start, feed, validator, training, changes)
+
+
+def _check_saves(saves: Checkpoints) -> None:
+    """Not a check of the recipe itself, which often leaves the folder to whoever launches it."""
+    if saves.folder is None and (saves.every or saves.ephemeral_every or saves.keep_every or saves.protect):
+        raise UserError("[checkpoints] asks for saves but has no `folder`. Add --set checkpoints.folder=FOLDER.")
+    for key in saves.allow_changes:
+        if key not in CHANGEABLE:
+            raise UserError(f"allow_changes: '{key}' is not a setting that a resume checks. {suggest(key, CHANGEABLE)}")
 
 
 def _training(recipe: Recipe, start: Start, feed: Feed) -> Training:
@@ -76,6 +86,8 @@ def _checked_changes(recipe: Recipe, megatron: MegatronOptions | None, start: St
     def fix(keys: list[str]) -> str:
         if megatron:
             return f"--allow_changes {' '.join(keys)}"
-        return f"--set 'checkpoints.allow_changes={msgspec.json.encode(keys).decode()}'"
+        stretched = "learning_rate" in keys and old.recipe.length != recipe.length
+        pin = "\nA longer run stretches its schedule, unless `learning_rate.horizon` holds the old length."
+        return f"--set 'checkpoints.allow_changes={msgspec.json.encode(keys).decode()}'{pin * stretched}"
 
     return refuse_changes(changes, recipe.checkpoints.allow_changes, str(stored.path), fix)

@@ -7,6 +7,7 @@ before it means that the run went back to a checkpoint. Later releases may add k
 import json
 import math
 import os
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,47 +31,60 @@ _TAGS = {
 _PLAIN_TAGS = {"seconds_per_step": "iteration-time", "tokens_per_second": "tokens-per-sec"}
 
 
+class _Expendable:
+    """A log that cannot be written is no reason to lose the steps since the last save."""
+
+    def __init__(self, place: Path | str) -> None:
+        self._place, self._warned = place, False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, OSError) and not self._warned:
+            warn(f"cannot write {self._place}: {error.strerror}. Training goes on.")
+            self._warned = True
+        return isinstance(error, OSError)
+
+
 class JsonLines:
     def __init__(self, path: Path) -> None:
-        self._path, self._failed = path, False
+        self._path, self._writing = path, _Expendable(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
     def write(self, metrics: Metrics) -> None:
         line = json.dumps({name: value for name, value in metrics.items() if math.isfinite(value)}) + "\n"
-        try:
-            with self._path.open("ab+") as file:
-                # A kill or a full disk may have cut the last line short.
-                cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-                file.write(b"\n" * bool(cut) + line.encode())
-        except OSError as error:
-            if not self._failed:
-                warn(f"cannot write {self._path}: {error.strerror}. Training goes on.")
-            self._failed = True
+        with self._writing, self._path.open("ab+") as file:
+            # A kill or a full disk may have cut the last line short.
+            cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * bool(cut) + line.encode())
 
 
 class TensorBoard:
-    def __init__(self, folder: str, recipe: Recipe, step: int) -> None:
+    def __init__(self, folder: str, recipe: Recipe, step: int, resumed: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        self._writing = _Expendable(folder)
         try:
             # Hides what an earlier launch logged after the checkpoint that this one starts from.
-            self._writer = SummaryWriter(folder, purge_step=step + 1, max_queue=1000)
+            self._writer = SummaryWriter(folder, purge_step=step + 1 if resumed else None, max_queue=1000)
         except OSError as error:
             raise UserError(f"cannot write TensorBoard's files to {folder}: {error.strerror}.") from None
-        self._writer.add_text("recipe", "".join(f"    {line}\n" for line in recipe_toml(recipe).split("\n")), step)
+        self._writer.add_text("recipe", textwrap.indent(recipe_toml(recipe), "    "), step)
 
-    def write(self, metrics: Metrics, step: int, samples: int) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(_TAGS.get(name) or _PLAIN_TAGS.get(name, name), value, step)
-            if name in _TAGS:
-                self._writer.add_scalar(f"{_TAGS[name]} vs samples", value, samples)
-
-    def flush(self) -> None:
-        self._writer.flush()
+    def write(self, metrics: Metrics, step: int, samples: int, flush: bool = True) -> None:
+        with self._writing:
+            for name, value in metrics.items():
+                self._writer.add_scalar(_TAGS.get(name) or _PLAIN_TAGS.get(name, name), value, step)
+                if name in _TAGS:
+                    self._writer.add_scalar(f"{_TAGS[name]} vs samples", value, samples)
+            if flush:
+                self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        with self._writing:
+            self._writer.close()
 
 
 class WeightsAndBiases:

@@ -1,6 +1,6 @@
 """What a run starts from: its own newest checkpoint, else its parent, else fresh weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -33,7 +33,7 @@ class Start:
     architecture: Architecture
     tokenizer: Tokenizer | None
     model_files: dict[str, bytes]
-    progress: Progress = Progress()
+    progress: Progress = field(default_factory=Progress)
     # As it lies on the disk, and fitted to the recipe's model and tokenizer.
     stored: Checkpoint | None = None
     checkpoint: Checkpoint | None = None
@@ -48,6 +48,10 @@ class Start:
     @property
     def updates(self) -> int:
         return self.stored.description.updates if self.stored and "moments" in self.kept else 0
+
+    @property
+    def owes_validation(self) -> bool:
+        return self.resumed and self.training is not None and self.training.owes_validation
 
     @property
     def stored_progress(self) -> Progress:

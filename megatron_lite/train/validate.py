@@ -47,6 +47,10 @@ class Validator:
         named = validation.sets if self._samples else {}
         self._named = {name: self._open({name: source}, "all", self._samples, False) for name, source in named.items()}
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._parts or self._named)
+
     def validate(
         self, model: ParallelModel, progress: Progress, stopping: Callable[[], bool] = bool
     ) -> tuple[list[Loss], Position]:

@@ -220,9 +220,11 @@ def _checkpoints(flags: Namespace, stretched: bool) -> spec.Checkpoints:
         allowed += ["learning_rate", "optimizer.weight_decay"]
     if stretched:
         allowed.append("learning_rate")
+    if not flags.save:
+        note_no_effect(flags, "save_interval", "only with --save")
     return spec.Checkpoints(
         folder=os.path.abspath(flags.save) if flags.save else None,
-        every=_steps(flags.save_interval),
+        every=_steps(flags.save_interval) if flags.save else None,
         weights_only=flags.no_save_optim,
         allow_changes=tuple(allowed),
     )

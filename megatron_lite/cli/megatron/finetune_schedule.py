@@ -123,7 +123,7 @@ def _step_count(flags: Namespace, stages: Stages) -> int:
 
 
 def _learning_rate(flags: Namespace, length: int, first_batch: int) -> LearningRate:
-    """`length` is the run's, in the flags' own unit. Megatron counts in samples, so a fraction need not be whole steps."""
+    """`length` is the run's, in the flags' own unit. A warm-up given as a fraction need not be whole steps."""
     unit = "steps" if flags.train_iters else "samples"
     horizon = flags.lr_decay_iters or flags.lr_decay_samples or length
     warmup = flags.lr_warmup_iters or flags.lr_warmup_samples or (flags.lr_warmup_fraction or 0) * horizon

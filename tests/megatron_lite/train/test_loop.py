@@ -1,0 +1,165 @@
+"""The loop: signals, gradients that are not finite, and when it saves."""
+
+import math
+import os
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megatron_lite.checkpoint.folders import saved_checkpoints
+from megatron_lite.checkpoint.read import open_checkpoint
+from megatron_lite.train.step import ParallelModel
+from tests.support.training import HF_TINY, assert_same_state, state_of, train, watching_steps
+
+VALIDATED = ('data.split="80,20"', "validation.every=3 steps", "validation.batches=2")
+
+
+def saved_steps(folder):
+    return [manifest.description.step for manifest in saved_checkpoints(folder).values()]
+
+
+def signal_in_step(when, *numbers, rank="0"):
+    def watch(step, _):
+        if step == when and os.environ.get("RANK", "0") == rank:
+            for number in numbers:
+                signal.raise_signal(number)
+
+    return watching_steps(watch)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed") / "run"
+    return folder, train(folder, *VALIDATED)
+
+
+@pytest.mark.parametrize(
+    ("number", "background"), [(signal.SIGTERM, "false"), (signal.SIGUSR1, "true"), (signal.SIGINT, "false")]
+)
+def test_a_signal_saves_and_exits_unfinished(tmp_path, undisturbed, number, background):
+    folder, handler = tmp_path / "run", signal.getsignal(number)
+    with signal_in_step(2, number):
+        run = train(folder, *VALIDATED, f"checkpoints.background={background}", status=75)
+    assert "stopped on request at step 2 of 8" in run.output
+    assert saved_steps(folder) == [2]
+    assert signal.getsignal(number) == handler
+    train(folder, *VALIDATED)
+    assert_same_state(folder, undisturbed[0])
+
+
+def test_one_signalled_rank_stops_them_all(tmp_path):
+    with signal_in_step(3, signal.SIGUSR1, rank="1"):
+        train(tmp_path / "run", "compute.pp=2", ranks=2, status=75)
+    assert saved_steps(tmp_path / "run") == [3]
+
+
+def test_a_second_interrupt_does_not_wait(tmp_path):
+    with signal_in_step(2, signal.SIGINT, signal.SIGINT):
+        train(tmp_path / "run", status=130)
+    assert saved_steps(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_validation_that_a_stop_cut_short_is_made_up_for(tmp_path, undisturbed, step):
+    with signal_in_step(step, signal.SIGTERM):
+        first = train(tmp_path / "run", *VALIDATED, status=75)
+    second = train(tmp_path / "run", *VALIDATED)
+    assert second.steps("validation_loss")[0] == step
+    assert first.curve("validation_loss") + second.curve("validation_loss") == undisturbed[1].curve("validation_loss")
+
+
+def test_a_finished_run_has_nothing_to_do(undisturbed):
+    run = train(undisturbed[0], *VALIDATED)
+    assert "nothing to do: the run ended at step 8" in run.output and not run.metrics
+
+
+def test_running_out_of_gpu_memory_says_what_to_change(tmp_path):
+    with watching_steps(mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))):
+        output = train(tmp_path / "run", status=1).output
+    assert "Tried to allocate 2 GiB" in output and "smaller micro-batch" in output
+
+
+def poisoned_model(folder, tokens):
+    """A batch with one of these tokens gives a gradient that is not finite."""
+    shutil.copytree(HF_TINY, folder, copy_function=shutil.copyfile)
+    weights = load_file(HF_TINY / "model.safetensors")
+    weights["model.embed_tokens.weight"][tokens] = math.inf
+    save_file(weights, folder / "model.safetensors")
+    return f"parent.checkpoint={folder}"
+
+
+def test_one_ranks_bad_gradient_skips_the_update_on_all_and_holds_the_rate_back(tmp_path):
+    batches = {}
+    with watching_steps(batches.__setitem__):
+        clean = train(tmp_path / "clean", "length=3 steps")
+    others = {token for rows in (batches[1], batches[2][:2], batches[3]) for token in rows.flat}
+    parent = poisoned_model(tmp_path / "model", [min(set(batches[2][2:, :-1].flat) - others)])
+    run = train(tmp_path / "run", parent, "length=3 steps", "checkpoints.every=1 step", ranks=2)
+    assert run.curve("skipped") == [0, 1, 0]
+    assert run.curve("learning_rate") == [clean.curve("learning_rate")[step] for step in (0, 1, 1)]
+    assert "number of skipped iterations:   1 | number of nan iterations:   1" in run.output
+    before, after = state_of(tmp_path / "run", 1), state_of(tmp_path / "run", 2)
+    assert all(before[key].equal(after[key]) for key in before)
+    assert open_checkpoint(tmp_path / "run").description.updates == 2
+
+
+def test_a_run_of_bad_gradients_stops_the_job(tmp_path):
+    parent = poisoned_model(tmp_path / "model", slice(None))
+    run = train(tmp_path / "run", parent, "optimizer.max_skipped=3", status=1)
+    assert "not been finite in the last 3 steps" in run.output
+    assert run.steps("skipped") == [1, 2, 3] and saved_steps(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "left"),
+    [
+        ("{}", [8]),
+        ('{every = "192 tokens"}', [3, 6, 8]),
+        ('{every = "1 step", keep_last = 1, keep_every = "3 steps"}', [3, 6, 8]),
+        ('{every = "25%", keep_last = 2, protect = [1]}', [1, 6, 8]),
+        ('{every = "4 steps", ephemeral_every = "1 step", background = true}', [4, 8]),
+    ],
+)
+def test_saves_and_retention(tmp_path, settings, left):
+    train(tmp_path / "run", f"checkpoints={settings}")
+    assert saved_steps(tmp_path / "run") == left
+
+
+def test_a_checkpoint_that_a_fork_asks_for_stays(tmp_path, monkeypatch):
+    keep = tmp_path / "keep"
+    monkeypatch.setenv("TAPEFLOW_KEEP", str(keep))
+    with watching_steps(lambda step, _: step == 2 and keep.write_text(f"{tmp_path}/run/iter_0000003\n")):
+        train(tmp_path / "run", "checkpoints.every=1 step", "checkpoints.keep_last=1")
+    assert saved_steps(tmp_path / "run") == [3, 8]
+
+
+def test_a_protected_step_that_never_comes_is_reported(tmp_path):
+    assert "checkpoints.protect names [80]" in train(tmp_path / "run", "checkpoints.protect=[80]").output
+
+
+def test_ranks_that_do_not_share_the_folder_are_refused_at_once(tmp_path):
+    with mock.patch("os.access", lambda path, _: os.environ["RANK"] == "0" or ".probe" not in str(path)):
+        run = train(tmp_path / "run", ranks=2, status=2)
+    assert "Save to a disk that all nodes share" in run.output and not run.metrics
+
+
+def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(tmp_path):
+    state = ParallelModel.state
+
+    def fill_the_disk(model):
+        if model.updates > 2:
+            patcher.start()
+        return state(model)
+
+    patcher = mock.patch("os.fsync", side_effect=OSError(28, "No space left on device"))
+    with mock.patch.object(ParallelModel, "state", fill_the_disk):
+        try:
+            run = train(tmp_path / "run", "checkpoints.every=2 steps", status=1)
+        finally:
+            patcher.stop()
+    assert "No space left on device" in run.output
+    assert train(tmp_path / "run").steps()[0] == 3
