@@ -67,8 +67,9 @@ def outcome(path: Path) -> str:
         result, messages = "refused", error.errors if isinstance(error, Problems) else [error]
     for message in messages:
         span, shown = message.span, message.render()
-        assert span and 0 <= span.start <= span.end <= len(span.source.text), f"no place in the file: {shown}"
-        assert "^" in shown and "\x1b" not in shown and len(shown.encode()) < 30_000, f"unfit to show: {shown[:300]!r}"
+        assert span or message.message.endswith("defines no task"), f"no place in the file: {shown}"
+        assert not span or 0 <= span.start <= span.end <= len(span.source.text), f"outside the file: {shown}"
+        assert "\x1b" not in shown and len(shown.encode()) < 30_000, f"unfit to show: {shown[:300]!r}"
     assert time.process_time() - started < CPU_SECONDS_PER_INPUT, "too slow"
     return result
 

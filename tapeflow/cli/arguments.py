@@ -46,12 +46,6 @@ class Parser(argparse.ArgumentParser):
         for name, parameter in inspect.signature(function).parameters.items():
             if get_args(parameter.annotation):
                 kind, mark = get_args(parameter.annotation)
-                if not isinstance(mark, Option):  # SHIM
-                    names = [n for n in (mark.default, *(mark.param_decls or ())) if isinstance(n, str)]  # SHIM
-                    positional = type(mark).__name__ == "ArgumentInfo"  # SHIM
-                    mark = (Argument if positional else Option)(
-                        *names, help=mark.help, metavar=mark.metavar, min=mark.min
-                    )  # SHIM
                 self._add(name, get_args(kind)[0] if isinstance(kind, UnionType) else kind, mark, parameter.default)
                 declared.append(name)
         return declared

@@ -75,7 +75,7 @@ def _mode_flags(command: str, values: dict[str, str]) -> list[str]:
         if values.get("-t", "depth-first") != "depth-first":
             warn("-t has no effect: a task starts as soon as its inputs and its resources are there")
         # One task at a time is ducttape's default, and its workflows count on it to share a machine's GPUs.
-        return ["-j", values.get("-j", "1")]
+        return ["-j", values.get("-j", "1"), "--echo"]
     if command == "graph":
         kind = values.get("-T", "unpacked")
         if kind not in _VIZ_TYPES:

@@ -25,7 +25,7 @@ INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> None:
     # A graph is many small objects that live until the end, so frequent collections would find nothing.
     gc.set_threshold(200_000, 50, 100)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors == "strict" or sys.stdout.encoding != "utf-8"):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character that a task prints
     try:
         status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))

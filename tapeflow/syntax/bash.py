@@ -275,7 +275,7 @@ class _Scanner:
         raise TapeflowError(
             "this here-document never ends",
             Span(self.source, *delimiter.span()),
-            f"End it with a line that holds only {word}, not indented.",
+            f"End it with a line that holds only {word}, with no space before or after it.",
         )
 
     def _skip(self, pattern: re.Pattern[str]) -> str:

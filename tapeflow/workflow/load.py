@@ -61,6 +61,10 @@ def examine_workflow(
     check_blocks(workflow, definitions, findings)
     _report_unused(definitions, resolver.used_globals, findings)
     _check_untracked(workflow, definitions, findings)
+    if not workflow.tasks and not findings.errors:
+        findings.error(
+            f"{path} defines no task", hint="If it is a config, name the workflow first and give it with -C."
+        )
     return workflow
 
 

@@ -30,14 +30,14 @@ def project(tmp_path):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("", "run w.tape -j 1"),
-        ("-C c -pa --plan=b -O o -y --jobs 2 -t depth-first", "run w.tape -C c -p a -p b -O o -j 2 -y"),
-        ("-j4 exec T", "run w.tape T -j 4"),
+        ("", "run w.tape -j 1 --echo"),
+        ("-C c -pa --plan=b -O o -y --jobs 2 -t depth-first", "run w.tape -C c -p a -p b -O o -j 2 --echo -y"),
+        ("-j4 exec T", "run w.tape T -j 4 --echo"),
         ("-y -j 4 list", "list w.tape"),
         ("mark_done T A.x B.y* -y", "mark-done w.tape T_A.x T_B.y* -y"),
         ("viz -T packed", "graph w.tape --by task"),
         ("summary One Two", "summary w.tape One Two"),
-        ("--dry-run exec T --gpus 0,1", "run w.tape T -j 1 --dry-run --gpus 0,1"),
+        ("--dry-run exec T --gpus 0,1", "run w.tape T -j 1 --echo --dry-run --gpus 0,1"),
     ],
 )
 def test_ducttapes_order_is_translated(theirs, ours):
@@ -71,6 +71,7 @@ def test_env_takes_a_task_and_a_realization(project):
         ("run workflow.tape -p bth", "Did you mean 'both'?"),
         ("graph workflow.tape --by nose", "not one of task, realization"),
         ("run workflow.tape --output=", "name is empty"),
+        ("run /dev/null", "defines no task"),
         ("run", "required: FILE"),
         ("-y workflow.tape", "must come before '-y'"),
         ("", "usage: tapeflow"),
@@ -101,6 +102,12 @@ def test_help_and_a_dry_run_import_nothing_heavy(project):
         log = subprocess.run(line, cwd=project.folder, capture_output=True, text=True, check=True).stderr
         imported = {entry.rpartition("|")[2].strip() for entry in log.splitlines()}
         assert "lark" in imported and not imported & {"torch", "numpy", "networkx", "rich", "typer", "pydantic"}
+
+
+def test_text_that_the_locale_lacks_is_spelled_out(tmp_path):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out, _ = Project(tmp_path, "task T :: v=(K: é) {}").start("env", env=ascii_only).communicate()
+    assert r"\xe9" in out
 
 
 def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path):
