@@ -34,6 +34,7 @@ from megatron_lite.families import config_from_architecture, new_architecture
 from megatron_lite.layout import Layout
 from megatron_lite.model import cpu
 from megatron_lite.model.initial import initial_weights
+from megatron_lite.model.kernels import compute_dtype
 from megatron_lite.parallel.groups import Groups, connect
 from megatron_lite.settings import Fp8Recipe, KernelChoice, Precision, Recompute, StepSettings
 from megatron_lite.train.step import ParallelModel
@@ -120,9 +121,9 @@ def tuned(groups: Groups, options: argparse.Namespace) -> Step:
 
 def product(groups: Groups, options: argparse.Namespace, multiply: Callable = torch.mm) -> Step:
     cpu.tune_allocator()
-    native = options.cuda or cpu.has_native_bf16()
-    dtype = torch.bfloat16 if options.precision == "bf16" and native else torch.float32
-    square = torch.randn(options.side, options.side, device=groups.device).to(dtype)
+    square = torch.randn(options.side, options.side, device=groups.device).to(
+        compute_dtype(groups.device, options.precision)
+    )
     return lambda: multiply(square, square.T)
 
 

@@ -6,6 +6,7 @@ of the two libraries whose source these calls follow.
 
 import contextlib
 import importlib
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -33,11 +34,20 @@ _FP8_RECIPES = {
 }
 
 
-def peak_flops(device: torch.device, precision: Precision) -> float | None:
-    if device.type != "cuda" or precision != "bf16":
-        return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
+def peak_flops(device: torch.device, precision: Precision) -> float:
+    """What MFU is a share of: the data sheet's figure for a known GPU, or else the best of a few timed products."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision == "bf16" else ""
+    if known := [peak for model, peak in _PEAKS.items() if model in name]:
+        return known[0] * 1e12
+    side = 4096 if device.type == "cuda" else 768
+    square = torch.linspace(-1, 1, side**2, device=device).view(side, side).to(compute_dtype(device, precision))
+    seconds = timeit.repeat(lambda: cpu.matmul(square, square.T)[0, 0].item(), number=1, repeat=5)
+    return 2 * side**3 / min(seconds)
+
+
+def compute_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+    native = device.type != "cpu" or cpu.has_native_bf16()
+    return torch.bfloat16 if precision == "bf16" and native else torch.float32
 
 
 @dataclass(frozen=True)
@@ -60,8 +70,7 @@ class Kernels:
 
     def __init__(self, architecture: Architecture, settings: StepSettings, device: torch.device) -> None:
         self.architecture, self.settings, self.device = architecture, settings, device
-        native = device.type != "cpu" or cpu.has_native_bf16()
-        self.dtype = torch.bfloat16 if settings.precision == "bf16" and native else torch.float32
+        self.dtype = compute_dtype(device, settings.precision)
         self.flash = flash_can_run(device, self.dtype, architecture.head_size, settings.attention_dropout)
         self.compiles = device.type == "cuda" if settings.compile is None else settings.compile
         # Attention one document at a time would be another graph for every batch.

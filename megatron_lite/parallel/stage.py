@@ -109,9 +109,15 @@ class Stage:
         self.buckets += buckets
         return buckets
 
+    def fetch_weights(self) -> None:
+        """`infer` leaves this to its caller, since some data-parallel ranks may have no rows to infer."""
+        for bucket in self.buckets:
+            bucket.start_gather()
+            bucket.wait()
+
     def infer(self, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
         context, hidden = self._context(batch), batch.inputs if hidden is None else hidden
-        for unit in self._fetched_units():
+        for unit in self.units:
             hidden = unit.forward(hidden, context)
         return hidden
 

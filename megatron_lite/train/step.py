@@ -77,6 +77,7 @@ class ParallelModel:
     def load(self, read: Read, updates: int = 0) -> None:
         """Where `read` gives None, master weights come from the weights, the average from those, and moments are 0."""
         self.optimizer.load(read, updates)
+        self.stage.fetch_weights()
 
     def state(self) -> Iterator[tuple[Kind, Piece, Tensor]]:
         """Each element comes from exactly one rank. The tensors are views, which the next step changes."""
@@ -85,7 +86,7 @@ class ParallelModel:
     def train_step(
         self, tokens: np.ndarray, loss_mask: np.ndarray | None = None, *, learning_rate: float, step: int
     ) -> StepResult:
-        """`tokens` is [rows, length + 1] and `loss_mask` is [rows, length]. `step` seeds the dropout."""
+        """`tokens` is [rows, length + 1], as many on each rank; `loss_mask` is [rows, length]; `step` seeds dropout."""
         # The only time in a step that the host waits for the device: it reads the numbers that are logged.
         weight, loss, normalizer, z_loss, squared_norm = self.find_gradients(tokens, loss_mask, step).tolist()
         scale = 1 / weight if weight else 1.0
@@ -165,6 +166,7 @@ class ParallelModel:
 
         self.stage.modules.eval()
         with self.optimizer.averaged_weights() if ema else nullcontext(), torch.no_grad():
+            self.stage.fetch_weights()
             self._run(batches, compute, training=False)
         return results
 

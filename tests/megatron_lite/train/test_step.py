@@ -96,13 +96,14 @@ def test_evaluation_takes_any_number_of_rows():
     losses = F.cross_entropy(logits.transpose(1, 2), torch.from_numpy(TOKENS[0, :, 1:]), reduction="none")
 
     def run(groups):
-        ours = steps.loaded(groups, *start, steps.settings(average_over="tokens"), trainable=False)
-        shares = [(steps.own_rows(groups, TOKENS[0, :n]), steps.own_rows(groups, MASKS[0, :n])) for n in (7, 1, 0)]
+        ours = steps.loaded(groups, *start, steps.settings(average_over="tokens"))
+        ours.train_step(TOKENS[0, :1], learning_rate=0, step=0)
+        shares = [(steps.own_rows(groups, TOKENS[0, :n]), steps.own_rows(groups, MASKS[0, :n])) for n in (1, 7, 0)]
         return [ours.evaluate(*share) for share in shares], ours.token_losses(TOKENS[0, :3]), ours.weight_norm()
 
     norm = torch.cat([tensor.flatten() for tensor in start[1].values()]).norm().item()
     for means, per_token, found_norm in run_ranks(EVERYTHING, run):
-        np.testing.assert_allclose(means, [losses[:n][MASKS[0, :n]].mean() for n in (7, 1, 0)], rtol=1e-6)
+        np.testing.assert_allclose(means, [losses[:n][MASKS[0, :n]].mean() for n in (1, 7, 0)], rtol=1e-6)
         torch.testing.assert_close(per_token, losses[:3])
         assert found_norm == pytest.approx(norm, rel=1e-5)
 
