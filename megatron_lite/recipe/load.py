@@ -141,7 +141,7 @@ class _Reader:
             return path
         path = os.path.expanduser(path)
         file = self.layers.origin(key).file
-        if file and self.root and _is_in_source(key):
+        if self.root and _is_in_source(key):
             return os.path.join(self.root, path)
         whole = os.path.abspath(os.path.join(file.parent if file else "", path))
         on_hub = key in _MAY_NAME_A_HUB_MODEL and _HUB_NAME.fullmatch(path) and not os.path.exists(whole)
