@@ -11,7 +11,6 @@ from msgspec import Struct
 from tapeflow.backends.demand import Demand
 from tapeflow.engine import leases
 from tapeflow.errors import TapeflowError
-from tapeflow.report.text import plural, size
 from tapeflow.workflow.graph import Node
 
 DEFAULT_MAX_QUEUED = 200
@@ -74,7 +73,7 @@ class Machine:
         task, total = node.task.name, self._total
         if (demand.gpus or 0) > total.gpus:
             raise TapeflowError(
-                f"{task} needs {plural(demand.gpus or 0, 'GPU')}, and this run has {total.gpus}",
+                f"{task} needs {demand.gpus} GPU{'s' * (demand.gpus != 1)}, and this run has {total.gpus}",
                 node.spans.get("gpus"),
                 "Lower .gpus, widen --gpus or CUDA_VISIBLE_DEVICES, or use a cluster with --submitter slurm.",
             )
@@ -82,7 +81,7 @@ class Machine:
         if (demand.cpus or 0) > total.cpus:
             warnings.append(("cpus", f"{demand.cpus} CPUs, and gets the {total.cpus}"))
         if (demand.memory or 0) > total.memory:
-            warnings.append(("mem", f"{size(demand.memory or 0)} of memory, and gets the {size(total.memory)}"))
+            warnings.append(("mem", f"{node.dot_params['mem']} of memory, and gets the {total.memory / 2**30:.1f}G"))
         return [TapeflowError(f"{task} asks for {text} that this run has", node.spans.get(n)) for n, text in warnings]
 
     def need_of(self, demand: Demand) -> Need:

@@ -27,7 +27,7 @@ _LAST_WORDS = {
     r"DUE TO TIME LIMIT": journal.TIMEOUT,
     r"DUE TO NODE FAILURE": journal.NODE_FAILURE,
     r"DUE TO PREEMPTION": journal.PREEMPTED,
-    r"CANCELLED AT": journal.CANCELLED,
+    r"CANCELLED AT \S+ \*\*\*": journal.CANCELLED,  # a requeue says the same, but gives a reason
 }
 _PATIENCE = 60
 

@@ -9,6 +9,7 @@ During such a test `sbatch` and the others reach the cluster, from this process 
 """
 
 import subprocess
+import time
 from typing import NamedTuple
 
 import pytest
@@ -33,9 +34,11 @@ class Slurm:
 
     def release_requeued(self) -> None:
         """Spare the jobs that were requeued the pause which Slurm puts before their next start."""
-        for job in self.jobs():
-            if job.state == "PENDING":
-                subprocess.run(["scontrol", "update", f"JobId={job.id}", "StartTime=now"], capture_output=True)
+        waiting = [job.id for job in self.jobs() if job.state == "PENDING"]
+        if waiting:
+            time.sleep(1.1)  # a node refuses a job that starts within the second in which its last run ended
+        for job in waiting:
+            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
 
 
 @pytest.fixture(scope="module")

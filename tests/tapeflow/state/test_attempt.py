@@ -100,7 +100,7 @@ def test_a_hold_excludes_others_until_it_ends(tmp_path):
         ("error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "timed out"),
         ("error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
         ("error: Detected 1 oom_kill event in StepId=7.batch.", "out of memory"),
-        ("", ""),
+        ("error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO JOB REQUEUE ***", ""),
     ],
 )
 def test_a_job_that_slurm_has_forgotten_is_judged_by_its_log(tmp_path, said, verdict):
