@@ -23,4 +23,4 @@ def command(request: Request, as_json: Json = False) -> None:
     if as_json:
         print(msgspec.json.encode([row._asdict() for row in rows]).decode())
     else:
-        print_status(rows, expand=bool(request.patterns))
+        print_status(rows, bool(request.patterns), graph.workflow.tasks)

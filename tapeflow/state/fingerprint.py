@@ -7,7 +7,7 @@ import msgspec
 
 from tapeflow.state.inputs import InputFiles
 from tapeflow.state.packages import Packages
-from tapeflow.state.record import Fingerprint, Source
+from tapeflow.state.record import Fingerprint, Source, storable
 from tapeflow.state.staleness import UNKNOWN, UNRECORDED, Assessment, Reason, compare
 from tapeflow.workflow.graph import Input, Node, Workflow
 
@@ -65,8 +65,8 @@ class Fingerprints:
         path = source.name
         identity = self._files.identity(path) if tracked else "untracked"
         if source.span.text.lstrip("\"'").startswith(".."):
-            return os.path.relpath(path, self._home), identity
-        return f"{path}/".removeprefix(f"{self._home}/").removesuffix("/") or ".", identity
+            path = os.path.relpath(path, self._home)
+        return storable(f"{path}/".removeprefix(f"{self._home}/").removesuffix("/") or "."), identity
 
 
 def settled(fingerprint: Fingerprint, node: Node, known: Known) -> Fingerprint:

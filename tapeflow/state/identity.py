@@ -7,6 +7,7 @@
   names its own folder, and an empty one, which by custom marks work done elsewhere.
 """
 
+import functools
 import hashlib
 import os
 import stat
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tapeflow.state.record import Fingerprint, Output
+from tapeflow.state.record import Fingerprint, Output, storable
 
 SMALL_BYTES = 64 * 2**20
 SMALL_FILES = 1000
@@ -62,8 +63,8 @@ def identify(
     def mentions(clues: list[bytes]) -> bool:
         return any(clue in entry.content for clue in clues for entry in entries)
 
-    roots = _spellings([root])
-    named_root = root if mentions(roots) else None
+    roots = _root_spellings(root)
+    named_root = storable(root) if mentions(roots) else None
     is_marker = len(entries) == 1 and not entries[0].content
     if is_marker or (named_root and mentions(_spellings([folder]))):
         return Output(f"attempt:{token}", files, named_root)
@@ -104,6 +105,11 @@ def _spellings(paths: Iterable[str]) -> list[bytes]:
     return sorted(spellings, key=len, reverse=True)
 
 
+@functools.cache
+def _root_spellings(root: str) -> list[bytes]:
+    return _spellings([root])
+
+
 def _without(roots: list[bytes], content: bytes) -> bytes:
     for root in roots:
         content = content.replace(root, b"\0root\0")
@@ -122,9 +128,11 @@ def _clues(fingerprint: Fingerprint, input_paths: Iterable[str]) -> list[bytes]:
 
 
 def _read_small(path: str, folder: str) -> list[_Entry]:
-    top = os.path.realpath(path)
-    if not _is_within(top, os.path.realpath(folder)):
-        raise _NoContentHash
+    top = path
+    if os.path.dirname(path) != folder or os.path.islink(path) or path.endswith("/.."):
+        top = os.path.realpath(path)
+        if not _is_within(top, os.path.realpath(folder)):
+            raise _NoContentHash
     found, total = [], 0
     for entry, status in _walk(top):
         found.append((entry, status))
@@ -148,7 +156,8 @@ def _read_entry(path: str, mode: int, top: str) -> tuple[str, bytes]:
     if stat.S_ISREG(mode):
         with open(path, "rb") as file:
             return "program" if mode & stat.S_IXUSR else "file", file.read()
-    if stat.S_ISLNK(mode) and _is_within(target := os.path.realpath(path), top):
+    target, top = os.path.realpath(path), os.path.realpath(top)
+    if stat.S_ISLNK(mode) and _is_within(target, top):
         return "link", os.fsencode(target[len(top) :])
     raise _NoContentHash
 

@@ -87,6 +87,11 @@ class _Versioned(msgspec.Struct):
 Stored = TypeVar("Stored")
 
 
+def storable(path: str) -> str:
+    """A path as JSON can hold it, even if a folder's name is not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def read_record(folder: str) -> Record | None:
     return read_versioned(f"{folder}/{RECORD_FILE}", Record)
 

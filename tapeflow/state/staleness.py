@@ -34,11 +34,6 @@ class Assessment(msgspec.Struct, frozen=True, gc=False):
     record: Record | None = None  # of the result in its folder, fresh or stale
     lineage: str = ""  # of the work in its folder; "" if that work is to be replaced
 
-    @property
-    def only_awaits_upstream(self) -> bool:
-        """Whether it is stale only for now: it is done again if its inputs come out the same."""
-        return self.state == "stale" and all(reason.kind == "upstream" for reason in self.reasons)
-
 
 def compare(
     old: Fingerprint, new: Fingerprint, untracked: Collection[str], producers: Mapping[str, str]

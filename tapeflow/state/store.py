@@ -13,7 +13,7 @@ from tapeflow.state.fingerprint import Fingerprints, Known
 from tapeflow.state.inputs import InputFiles, matches
 from tapeflow.state.packages import Packages
 from tapeflow.state.paths import ATTIC, PACKAGES, PRIVATE, Paths, is_alias, is_invalidated
-from tapeflow.state.record import VERSION, Record, Start, write_start
+from tapeflow.state.record import VERSION, Record, Start, storable, write_start
 from tapeflow.state.staleness import Assessment
 from tapeflow.workflow.graph import Graph, Node
 
@@ -156,7 +156,7 @@ class Store:
         for parent in dict.fromkeys(parent for node in waiting for parent in node.parents):
             found = assessments[parent.key]
             if found.record and found.state == "done":
-                for root in {output.root for output in found.record.outputs.values()} - {None, self.root}:
+                for root in {output.root for output in found.record.outputs.values()} - {None, storable(self.root)}:
                     moved.setdefault(str(root), []).append(parent.key)
         for root, keys in moved.items():
             if os.path.realpath(root) != os.path.realpath(self.root):

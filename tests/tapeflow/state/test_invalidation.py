@@ -281,6 +281,12 @@ def test_an_input_that_changes_under_a_running_task_leaves_it_stale(tmp_path):
     assert states(project) == {"T": "stale"}
 
 
+def test_a_folder_whose_name_is_not_utf8(tmp_path):
+    project = Project(tmp_path / os.fsdecode(b"caf\xe9"), "task Name < in=workflow.tape > out { echo $in $out > $out }")
+    assert ran(project) == {"Name"}
+    assert ran(project) == set()
+
+
 def test_an_untracked_input_is_not_looked_at(tmp_path):
     project = finished(tmp_path, "global { tapeflow_untracked=code }\ntask T < code=x.py { true }", **{"x.py": "1"})
     project.write("x.py", "2")
