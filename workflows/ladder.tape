@@ -8,16 +8,16 @@ import common/tasks.tape
 global {
     ducttape_output=out-ladder
     size=(Size: 15K 50K 130K)
-    length=(Length: 0.25xC 0.5xC 1xC)
+    length=(Length: 0.125xC 0.25xC 0.5xC)
     seq_length=32
-    batch_multiple=8
+    micro_batch=32
     precision=fp32
     decay=cosine
     seed=1234
 
     tokens=$tokens@ToyCorpus
     tokenizer=$tokenizer@ToyCorpus
-    toy_tokens=3000000
+    toy_tokens=1500000
     toy_sources=web
     held_out=$held_out@ToyCorpus
 }
@@ -27,9 +27,9 @@ plan ladder { reach Results }
 task Recipe
     < base=ladder/data.toml
     > recipe=recipe.toml
-    :: size=@ length=@ seq_length=@ batch_multiple=@ decay=@ precision=@ seed=@
+    :: size=@ length=@ seq_length=@ micro_batch=@ decay=@ precision=@ seed=@
 {
-    megatron-lite ladder "$size" --length "$length" --seq-length "$seq_length" --batch-multiple "$batch_multiple" \
+    megatron-lite ladder "$size" --length "$length" --seq-length "$seq_length" ${micro_batch:+--micro-batch "$micro_batch"} \
         --decay "$decay" --recipe "$base" > rung.toml
     megatron-lite preflight rung.toml --show-recipe \
         --set compute.precision="$precision" --set seed="$seed" --set data.seed="$seed" > "$recipe"

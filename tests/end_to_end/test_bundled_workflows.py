@@ -81,7 +81,7 @@ def test_tootsie(tmp_path):
 @pytest.mark.slow
 def test_ladder(tmp_path):
     run("tapeflow", "init", tmp_path, "ladder")
-    run("tapeflow", "run", "ladder.tape", "--set", "length=(Length: 0.1xC 0.2xC)", cwd=tmp_path)
+    run("tapeflow", "run", "ladder.tape", "--set", "length=(Length: 0.125xC 0.25xC)", cwd=tmp_path)
     rows = (tmp_path / "out-ladder/Results/Baseline.baseline/table.txt").read_text().splitlines()[1:7]
     losses = [float(row.split()[2]) for row in rows]
     assert losses[-1] == min(losses) < losses[0] - 1
