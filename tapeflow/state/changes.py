@@ -47,7 +47,7 @@ def accept(store: Store, node: Node, known: Known) -> None:
     with _held(store, node) as found:
         folder = store.folder(node)
         if isinstance(found, Record):
-            write_record(folder, _accepted(store, node, found, known))
+            write_record(folder, _accepted(store, node, found, known), durable=True)  # it replaces a good one
         else:
             token = new_token()
             fingerprint = _present_fingerprint(store, node, found, known)

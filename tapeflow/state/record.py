@@ -100,8 +100,8 @@ def read_start(folder: str) -> Start | None:
     return read_versioned(f"{folder}/{START_FILE}", Start)
 
 
-def write_record(folder: str, record: Record) -> None:
-    write_atomically(f"{folder}/{RECORD_FILE}", msgspec.json.encode(record), durable=True)
+def write_record(folder: str, record: Record, durable: bool = False) -> None:
+    write_atomically(f"{folder}/{RECORD_FILE}", msgspec.json.encode(record), durable)
 
 
 def add_record(folder: str, record: Record, started_as: str | None, durable: bool = False) -> bool:

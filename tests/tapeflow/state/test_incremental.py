@@ -5,14 +5,15 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 
-from hypothesis import given, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from tests.support.results import ran, states
 from tests.support.workflows import Project
 
-TASKS = 4
+TASKS = 5
 # `values` prints what the inputs stand for, following any path that one names.
 VALUES = 'values() { for f in "$@"; do if [ "$(head -c1 $f)" = / ]; then values $(cat $f); else cat $f; fi; done; }'
 BODIES = [
@@ -28,7 +29,7 @@ BODIES = [
 
 @dataclass
 class Task:
-    source: int  # picks a file, or an earlier task
+    source: int  # how many tasks back it reads; before the first come the two files
     route: str  # "", or a glob or graft
     body: int
     param: str  # a value, or "branch"
@@ -43,7 +44,7 @@ class Model:
     def text(self) -> str:
         lines, branched = [f"# {self.remark}", f"global {{ v=(V: {' '.join(self.branches)}) }}"], []
         for number, task in enumerate(self.tasks):
-            parent = task.source % (number + 2) - 2
+            parent = max(number - task.source, -2)
             inherits = parent >= 0 and branched[parent]
             source = f"$out@T{parent}{task.route if inherits else ''}" if parent >= 0 else f"file{-parent}.txt"
             branched.append(task.param == "branch" or (inherits and not task.route))
@@ -53,20 +54,25 @@ class Model:
         return "\n".join(lines)
 
 
-numbers = st.integers(0, TASKS - 1)
-fields = {
-    "source": st.sampled_from([5, 4, 3, 2, 1, 0]),
-    "route": st.sampled_from(["", "[V:*]", "[V:a]"]),
-    "body": st.integers(0, len(BODIES) - 1),
-    "param": st.sampled_from(["branch", "1", "2"]),
+CHOICES = {
+    "source": [1, 1, 1, 2, 3, 5],
+    "route": ["", "", "[V:*]", "[V:a]"],
+    "body": range(len(BODIES)),
+    "param": ["branch", "1", "2"],
 }
-edits = st.one_of(
-    *(st.tuples(st.just("set"), numbers, st.just(name), values) for name, values in fields.items()),
-    st.tuples(st.just("write"), st.sampled_from([1, 2]), st.sampled_from(["x\n", "y\n", "x\ny\n"])),
-    st.tuples(st.just("branches"), st.sampled_from(["a b", "b a", "c a b", "a b c", "a"])),
-    st.tuples(st.sampled_from(["remove", "unlink", "spoil", "invalidate", "purge", "run part"]), numbers),
-    st.tuples(st.sampled_from(["touch", "remark", "gc"])),
-)
+
+
+def random_edit(random: Random) -> tuple:
+    number, name = random.randrange(TASKS), random.choice(list(CHOICES))
+    return random.choice(
+        [
+            *[("set", number, name, random.choice(CHOICES[name]))] * 3,
+            *[("write", random.choice([1, 1, 2]), random.choice(["x\n", "y\n", "x\ny\n"]))] * 3,
+            ("branches", random.choice(["a b", "b a", "c a b", "a b c", "a"])),
+            *[(random.choice(["remove", "unlink", "spoil", "invalidate", "purge", "run part"]), number)] * 3,
+            (random.choice(["touch", "remark", "gc"]),),
+        ]
+    )
 
 
 def apply(project: Project, model: Model, edit: tuple) -> None:
@@ -103,12 +109,13 @@ def results(project: Project, root: Path) -> dict[str, str]:
     return {key: (root / key / "out").read_text().replace(str(root), "ROOT") for key in keys}
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 40)))
-@given(
-    st.lists(st.builds(Task, **fields), min_size=TASKS, max_size=TASKS),
-    st.lists(st.lists(edits, min_size=1, max_size=3), min_size=2, max_size=3),
-)
-def test_an_incremental_run_equals_a_run_from_scratch(tasks, rounds):
+# Drawn evenly: left to itself, hypothesis favours plain workflows, in which the rules for paths never come into play.
+@settings(max_examples=int(os.environ.get("EXAMPLES", 15)))
+@given(st.randoms(use_true_random=True))
+def test_an_incremental_run_equals_a_run_from_scratch(random):
+    tasks = [Task(**{name: random.choice(values) for name, values in CHOICES.items()}) for _ in range(TASKS)]
+    rounds = [[random_edit(random) for _ in range(random.randint(1, 3))] for _ in range(5)]
+    note(f"{tasks=}\n{rounds=}")
     with tempfile.TemporaryDirectory() as folder:
         model = Model(tasks)
         project = Project(Path(folder).resolve(), model.text())
