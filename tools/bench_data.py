@@ -8,6 +8,7 @@ trained on it. Each contender is a whole process of its own. docs/performance/da
 import argparse
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -76,17 +77,11 @@ def documents(words_each: int) -> Iterator[str]:
 
 
 def write_corpus(path: str, megabytes: str, words_each: str) -> None:
-    """Past 100 MB the text repeats, which saves time and helps no contender."""
-    size = int(float(megabytes) * MB)
-    with open(path, "w+b") as file:
+    with open(path, "wb") as file:
         for text in documents(int(words_each)):
             file.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
-            if file.tell() >= min(size, 100 * MB):
+            if file.tell() >= float(megabytes) * MB:
                 break
-        file.seek(0)
-        once = file.read()
-        for _ in range(round(size / len(once)) - 1):
-            file.write(once)
 
 
 def train_tokenizers(corpus: str, folder: str) -> None:
@@ -170,12 +165,17 @@ def speed(corpus: Path, tokenizers: list[Path]) -> None:
         print(f"{one / bare:.2f} x bare, {one / loop:.2f} x one at a time, {two / one:.2f} x on 2 cores\n", flush=True)
 
 
-def memory(folder: Path, tokenizers: list[Path], flags: argparse.Namespace) -> None:
-    rows = []
-    for megabytes in flags.memory_megabytes:
-        in_child(write_corpus, folder / "large.jsonl", megabytes, flags.words)
-        for tokenizer in tokenizers:
-            rows.append((tokenizer.name, megabytes, f"{ours(folder / 'large.jsonl', tokenizer, 2).peak_mb:.0f}"))
+def memory(corpus: Path, tokenizers: list[Path], copies: int) -> None:
+    large = corpus.with_name("large.jsonl")
+    with large.open("wb") as file:
+        for _ in range(copies):
+            with corpus.open("rb") as original:
+                shutil.copyfileobj(original, file)
+    rows = [
+        (tokenizer.name, f"{file.stat().st_size / MB:.0f}", f"{ours(file, tokenizer, 2).peak_mb:.0f}")
+        for tokenizer in tokenizers
+        for file in (corpus, large)
+    ]
     print(format_table(("tokenizer", "corpus, MB", "peak of the largest process, MB"), rows) + "\n")
 
 
@@ -224,9 +224,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["speed", "memory", "mix"])
     parser.add_argument("--megabytes", type=float, default=100)
-    parser.add_argument("--memory-megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--copies", type=int, default=10, help="of the corpus, for the larger memory test")
     parser.add_argument("--words", type=int, default=400, help="in an average document")
-    parser.add_argument("--corpus", type=Path, help="JSON Lines for the speed test, in place of the generated text")
+    parser.add_argument("--corpus", type=Path, help="JSON Lines, in place of the generated text")
     parser.add_argument("--tokenizer", type=Path, action="append", help="a tokenizer.model or tokenizer.json")
     parser.add_argument("--sources", type=int, default=200)
     parser.add_argument("--tokens", type=float, default=1e12)
@@ -241,14 +241,14 @@ def main() -> None:
         if flags.corpus:
             corpus.symlink_to(flags.corpus.resolve())
         elif flags.only != "mix":
-            in_child(write_corpus, corpus, 4 if flags.only == "memory" else flags.megabytes, flags.words)
+            in_child(write_corpus, corpus, flags.megabytes, flags.words)
         if flags.only != "mix" and not flags.tokenizer:
             in_child(train_tokenizers, corpus, folder)
         tokenizers = flags.tokenizer or [folder / "sentencepiece.model", folder / "huggingface.json"]
         if flags.only in (None, "speed"):
             speed(corpus, tokenizers)
         if flags.only in (None, "memory"):
-            memory(folder, tokenizers, flags)
+            memory(corpus, tokenizers, flags.copies)
         if flags.only in (None, "mix"):
             mix(folder, flags)
 
