@@ -5,8 +5,8 @@ Steps count from 0 on the run's schedule clock: `rate(n)` is used by the update 
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from megatron_lite.errors import UserError
@@ -97,8 +97,7 @@ class Schedule:
         for stretch in stretches:
             if step < stretch.last:
                 return self._rate_within(stretch, step)
-        final = stretches[-1]
-        return self._rate_within(final, final.last) if final.segment.shape == "inverse_sqrt" else final.end
+        return stretches[-1].end
 
     def _rate_within(self, stretch: Stretch, step: Position) -> float:
         segment, start, end = stretch.segment, stretch.start, stretch.end
@@ -189,29 +188,30 @@ class Schedule:
 
     def _lay_out(self, segments: Sequence[Segment]) -> tuple[Stretch, ...]:
         bounds = self._boundaries(segments)
-        counted = [segment.length or self._recipe.learning_rate.horizon or "0 steps" for segment in segments]
-        return tuple(
-            Stretch(segment, first, last, start, end, parse_duration(length).unit not in ("steps", "%"))
-            for segment, first, last, (start, end), length in zip(
-                segments, bounds, bounds[1:], self._levels(segments), counted, strict=False
-            )
-        )
-
-    def _levels(self, segments: Sequence[Segment]) -> Iterator[tuple[float, float]]:
+        stretches: list[Stretch] = []
         previous: Level = 0.0 if segments[0].shape == "warmup" else "peak"
-        for segment in segments:
-            start = self._level(previous if segment.start is None else segment.start)
-            default: Level = "peak" if segment.shape == "warmup" else 0.0 if segment.shape == "inverse_sqrt" else start
-            end = self._level(default if segment.end is None else segment.end)
-            if segment.shape == "warmup" and end < start:
-                raise UserError(
-                    f"learning_rate: the warmup would fall, from {start:.4g} to {end:.4g}. "
-                    "Raise the peak, or choose the shape 'linear' if that is meant."
-                )
-            if segment.shape == "inverse" and not (start and end):
-                raise UserError("learning_rate: an inverse segment cannot start or end at 0. Give it a small rate.")
-            yield start, end
-            previous = end
+        for segment, first, last in zip(segments, bounds, bounds[1:], strict=False):
+            unit = parse_duration(segment.length or self._recipe.learning_rate.horizon or "0 steps").unit
+            stretch = Stretch(segment, first, last, *self._levels(segment, previous), unit not in ("steps", "%"))
+            if segment.shape == "inverse_sqrt":
+                # Its `end` is only a floor, and what follows goes on from the rate that it came down to.
+                stretch = replace(stretch, end=self._rate_within(stretch, last))
+            stretches.append(stretch)
+            previous = stretch.end
+        return tuple(stretches)
+
+    def _levels(self, segment: Segment, previous: Level) -> tuple[float, float]:
+        start = self._level(previous if segment.start is None else segment.start)
+        default: Level = "peak" if segment.shape == "warmup" else 0.0 if segment.shape == "inverse_sqrt" else start
+        end = self._level(default if segment.end is None else segment.end)
+        if segment.shape == "warmup" and end < start:
+            raise UserError(
+                f"learning_rate: the warmup would fall, from {start:.4g} to {end:.4g}. "
+                "Raise the peak, or choose the shape 'linear' if that is meant."
+            )
+        if segment.shape == "inverse" and not (start and end):
+            raise UserError("learning_rate: an inverse segment cannot start or end at 0. Give it a small rate.")
+        return start, end
 
     def _level(self, level: Level) -> float:
         if not isinstance(level, str):
@@ -224,6 +224,11 @@ class Schedule:
                 )
             return self._basis.parent_rate
         peak = self._level(self._recipe.learning_rate.peak)
+        if not peak and self._recipe.learning_rate.peak == "parent":
+            raise UserError(
+                "learning_rate: the peak is 'parent', whose last rate was 0, so nothing would be learnt. "
+                "Fork from an earlier step, or write the peak as a number."
+            )
         return peak if level == "peak" else peak * float(level.rstrip("%")) / 100
 
 

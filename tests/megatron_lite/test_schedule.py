@@ -128,6 +128,11 @@ def test_two_stages(name):
     assert_rates(second, case["lr"], shift=-two["start"])
 
 
+def test_a_cooldown_goes_on_from_where_inverse_sqrt_came_down_to():
+    found = schedule(110, [segment("warmup", 4), segment("inverse_sqrt"), segment("linear", 10, end=0)])
+    assert [found.rate(step) for step in (16, 100, 105)] == pytest.approx([5e-4, 2e-4, 1e-4])
+
+
 def test_batch_schedule():
     recorded = golden("tootsie_mixtures")["batch_schedule"]
     found = schedule(1_420_000, batch=[{"size": size, "start": f"{step} steps"} for step, size in recorded["inputs"]])
@@ -154,6 +159,7 @@ def test_units(length, steps):
         ({"segments": [segment("warmup", 2, start=1.0)]}, "would fall"),
         ({"segments": [segment("inverse", end=0)]}, "cannot start or end at 0"),
         ({"peak": "parent"}, "needs a parent"),
+        ({"peak": "parent", "basis": Basis(parent_rate=0.0)}, "last rate was 0"),
         ({"batch": [{"size": 2, "start": "3 steps"}]}, "first stage"),
         ({"batch": [{"size": 2}, {"size": 3}]}, "after the one before"),
         ({"length": "1 epoch"}, "declare `tokens`"),
