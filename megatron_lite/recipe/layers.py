@@ -18,7 +18,7 @@ Tree = dict[str, Any]
 
 @dataclass(frozen=True)
 class Origin:
-    """A recipe file with its text, or else the override as it was typed."""
+    """A recipe file with its text, or else the override as it was typed, or words for who set it."""
 
     text: str
     file: Path | None = None
@@ -26,7 +26,7 @@ class Origin:
     def locate(self, key: Key) -> str:
         """Where to look. TOML readers keep no positions, so the line is found by following the key's names."""
         if self.file is None:
-            return f"--set {self.text}"
+            return f"--set {self.text}" if "=" in self.text else self.text
         position = 0
         for name in key:
             if isinstance(name, str):
@@ -40,7 +40,9 @@ class Origin:
 @dataclass
 class Layers:
     tree: Tree = field(default_factory=dict)
+    # In the order in which the keys got their values.
     origins: dict[Key, Origin] = field(default_factory=dict)
+    files: set[Path] = field(default_factory=set)
 
     def origin(self, key: Key) -> Origin:
         """The layer that wrote this key, or else the closest table around it."""
@@ -90,6 +92,9 @@ def read_layers(file: Path, overrides: Sequence[str]) -> Layers:
 def add_file(layers: Layers, file: Path, children: tuple[Path, ...] = ()) -> None:
     if file.resolve() in children:
         raise UserError(f"{children[-1]} extends {file}, which leads back to it. Remove one `extends`.")
+    if file.resolve() in layers.files:
+        return  # A base that two bases share would, read again, undo what the first of them changed.
+    layers.files.add(file.resolve())
     origin = Origin(read_text(file), file)
     try:
         tree = tomllib.loads(origin.text)

@@ -22,6 +22,7 @@ _MAY_NAME_A_HUB_MODEL = {("parent", "checkpoint"), ("data", "tokenizer")}
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 # TOML has no null, and leaving the key out would give the family's usual window.
 _NO_WINDOW = 0
+_SIZES = ("layers", "hidden_size", "ffn_size", "heads")
 
 
 def load_recipe(file: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -82,6 +83,7 @@ def _whole_model(model: dict[str, Any], layers: Layers) -> dict[str, Any]:
         if fields.get("family", preset.family) != preset.family:
             message = f"the preset {name} is of the family {preset.family}. Remove one of the two keys."
             raise _mistake(layers, ("model", "family"), message)
+        _check_not_overruled(preset, fields, layers)
         fields = msgspec.to_builtins(preset) | fields
     if not isinstance(fields.get("family"), str) or not fields.keys() <= set(Architecture.__struct_fields__):
         return fields  # The reader names the key.
@@ -91,6 +93,17 @@ def _whole_model(model: dict[str, Any], layers: Layers) -> dict[str, Any]:
         return dict(msgspec.to_builtins(new_architecture(**fields)))
     except UserError as error:
         raise _mistake(layers, ("model",), str(error)) from None
+
+
+def _check_not_overruled(preset: Architecture, fields: dict[str, Any], layers: Layers) -> None:
+    """Keys win over a preset, so sizes from a base would silently undo a preset that is chosen later."""
+    order, chosen = list(layers.origins), ("model", "preset")
+    for size in _SIZES:
+        key = ("model", size)
+        differs = size in fields and fields[size] != getattr(preset, size)
+        if differs and layers.origin(key) != layers.origin(chosen) and order.index(key) < order.index(chosen):
+            place = layers.origin(key).locate(key)
+            raise _mistake(layers, chosen, f"model.{size} would overrule it ({place}). Remove one of the two.")
 
 
 def _check_mix_names(recipe: Recipe, layers: Layers) -> None:

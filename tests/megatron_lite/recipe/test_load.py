@@ -42,6 +42,20 @@ def test_tables_merge_lists_are_replaced_and_overrides_win(tmp_path):
     assert (recipe.length, recipe.learning_rate.segments[1].end, recipe.name) == ("5 steps", 0, "child")
 
 
+def test_a_base_that_two_bases_share_undoes_neither(tmp_path):
+    write(tmp_path / "long.toml", f"extends = '{SAMPLE}'\nlength = '9xC'")
+    write(tmp_path / "gentle.toml", f"extends = '{SAMPLE}'\nlearning_rate.peak = 1e-5")
+    recipe = load_recipe(write(tmp_path / "both.toml", "extends = ['long.toml', 'gentle.toml']"))
+    assert (recipe.length, recipe.learning_rate.peak) == ("9xC", 1e-5)
+
+
+def test_a_preset_is_not_undone_by_earlier_sizes(tmp_path):
+    whole = write(tmp_path / "whole.toml", recipe_toml(load_recipe(SAMPLE)))
+    with pytest.raises(UserError, match=r"model.layers would overrule it \(.*whole.toml"):
+        load_recipe(whole, ["model.preset=olmo2-1B"])
+    assert load_recipe(SAMPLE, ["model.preset=olmo2-1B", "model.layers=3"]).model.layers == 3
+
+
 def test_an_empty_override_restores_the_default():
     assert load_recipe(SAMPLE, ["optimizer.weight_decay="]).optimizer.weight_decay == 0.1
 
