@@ -96,12 +96,16 @@ def _fit(files: list[Path], text: str, plot: Path | None) -> None:
     from megatron_lite.planning.scaling import Point, fit_scaling_law, plot_scaling_law
 
     points = []
+    measures = set()
     for file in files:
         results = read_results(file)
         if text not in results.texts:
             raise UserError(f"{file} has no set '{text}'. {suggest(text, results.texts)}")
         if not results.trained_tokens:
             raise UserError(f"{file} is of a model that does not know its tokens. Evaluate the run's checkpoint.")
+        measures.add((results.texts[text].digest, results.seq_length))
+        if len(measures) > 1:
+            raise UserError(f"{files[0]} and {file} differ in the text of '{text}' or in --seq-length. Evaluate alike.")
         points.append(Point(results.parameters, results.trained_tokens, results.texts[text].loss))
     law = fit_scaling_law(points)
     rows = [[f"{n:,}", f"{d:,}", f"{loss:.4f}", f"{law.loss(n, d):.4f}"] for n, d, loss in sorted(points)]

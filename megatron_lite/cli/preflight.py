@@ -10,7 +10,9 @@ def command(
     recipes: Annotated[list[Path], typer.Argument(help="Recipe files. Their `parent.recipe` is followed.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Those under `data` reach the ancestors too."),
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Override a key. `data.root` and `data.remap` reach ancestors."
+        ),
     ] = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="On all nodes.  [default: one copy of the model]")] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=0, metavar="GB", help="Warn if a GPU needs more.")] = None,

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from megatron_lite.data.blending import normalise
-from megatron_lite.planning.lineage import Run
+from megatron_lite.planning.lineage import LOCATIONS, Run
 from megatron_lite.recipe.differences import differences
+from megatron_lite.recipe.presets import PRESETS
 from megatron_lite.recipe.spec import Check
 from megatron_lite.recipe.units import format_count
 
@@ -19,7 +20,7 @@ _DEEP_DECAY = 0.02
 # The published blow-up came in a cooldown far longer than this; short anneals to 0 are routine.
 _LONG_RUN_TOKENS = 10**11
 # These belong to one run, so a child is not expected to repeat them.
-_NOT_INHERITED = ("data.root", "data.tokenizer", "data.cache", "data.remap", "data.skip_steps")
+_NOT_INHERITED = (*LOCATIONS, "data.tokenizer", "data.skip_steps")
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,17 @@ def findings(run: Run) -> list[Finding]:
 
 def _never_drawn(run: Run) -> Iterator[str]:
     windows = list(run.windows(run.schedule.steps))
-    for start, _ in run.timeline.mixes:
-        if start >= run.schedule.steps:
-            yield f"a mix starts at step {start}, but the run ends at {run.schedule.steps}. Check the unit of `start`."
+    for what, stages in (("mix", run.schedule.mix_stages), ("batch size", run.schedule.batch_stages)):
+        for start, _ in stages:
+            if start >= (end := run.schedule.steps):
+                yield f"a {what} starts at step {start}, but the run ends at {end}. Check the unit of `start`."
     for name in dict.fromkeys(name for window in windows for name in window.weights):
         if not run.drawn(name):
             yield f"'{name}' has a weight, but too small a one for a single sample in this run. Raise it."
     for name in run.recipe.unmixed_sources():
         # A base that several recipes extend may well list sources that only some of them use.
         origins = (run.layers.origins.get(("sources", name, key)) for key in ("path", "tokens"))
-        if any(origin and origin.file == run.file for origin in origins):
+        if any(origin and origin.file in (run.file, None) for origin in origins):
             yield f"'{name}' is in no mix, so it is never drawn. Give it a weight, if only 0."
 
 
@@ -71,9 +73,8 @@ def _rate_jumps(run: Run) -> Iterator[str]:
     schedule = run.schedule
     stretches = [stretch for stretch in schedule.stretches if stretch.first < min(stretch.last, schedule.steps)]
     for before, after in pairwise(stretches):
-        ended = before.end if before.segment.shape != "inverse_sqrt" else schedule.rate(int(before.last) - 1)
-        if after.first > run.start.clock and _is_jump(ended, after.start):
-            yield f"the rate jumps from {ended:.3g} to {after.start:.3g} at step {float(after.first):.0f}."
+        if after.first > run.start.clock and _is_jump(before.end, after.start):
+            yield f"the rate jumps from {before.end:.3g} to {after.start:.3g} at step {float(after.first):.0f}."
     reached = run.parent.progress if run.parent else None
     if not (run.parent and reached and reached.rate is not None):
         return
@@ -104,7 +105,9 @@ def _fork_step(run: Run) -> Iterator[str]:
     if parent is None or step is None:
         return
     saves = parent.recipe.checkpoints
-    intervals = [parent.schedule.steps_in(every) for every in (saves.every, saves.ephemeral_every) if every]
+    intervals = [
+        parent.schedule.steps_in(every) for every in (saves.every, saves.ephemeral_every, saves.keep_every) if every
+    ]
     if not parent.start.step < step <= parent.end.step:
         yield (
             f"{parent.name} never reaches step {step}: it runs from {parent.start.step} to {parent.end.step}. "
@@ -126,6 +129,7 @@ def _no_parent(run: Run) -> Iterator[str]:
 
 
 def _changed_by_default(run: Run) -> Iterator[str]:
+    yield from _rotary_by_default(run)
     if run.parent and run.parent.recipe:
         for change in differences(run.parent.recipe, run.recipe):
             matters = change.is_under("optimizer", "data") and not change.is_under(*_NOT_INHERITED)
@@ -138,6 +142,17 @@ def _changed_model(run: Run) -> Iterator[str]:
         for change in differences(run.parent.architecture, run.architecture, "model"):
             if not change.is_under("model.family", "model.max_positions"):
                 yield f"{change}: the weights of {run.parent.name} were trained for the first."
+
+
+def _rotary_by_default(run: Run) -> Iterator[str]:
+    """A run from scratch has no parent to differ from, so it is held to the published model of its shape."""
+    if run.parent or run.architecture is None or run.is_written("model.preset"):
+        return
+    for name, preset in PRESETS.items():
+        if preset.tensor_shapes() == run.architecture.tensor_shapes():
+            for change in differences(preset, run.architecture, "model"):
+                if change.is_under("model.rope_theta", "model.rope_scaling") and not run.is_written(change.key):
+                    yield f"{change}: the model has the shape of {name}, but leaves this to the default. State it."
 
 
 def _cut_cycle(run: Run) -> Iterator[str]:

@@ -11,6 +11,7 @@ from megatron_lite.planning.checks import Finding, findings
 from megatron_lite.planning.lineage import Run
 from megatron_lite.recipe.compute import step_settings
 from megatron_lite.recipe.differences import differences
+from megatron_lite.recipe.presets import PRESETS
 from megatron_lite.recipe.spec import CARRIED
 
 GIGABYTE = 10**9
@@ -63,6 +64,8 @@ class Forecast:
     boundaries: list[Boundary]
     sources: list[SourceUse]
     changes: list[Change]
+    # The preset stands as the parent.
+    changes_to_preset: list[Change]
     defaults: dict[str, object]
     warnings: list[Finding]
 
@@ -94,6 +97,7 @@ def forecast(run: Run, gpus: int | None = None, gpu_gigabytes: float | None = No
         boundaries=_boundaries(run),
         sources=_sources(run),
         changes=_changes(run),
+        changes_to_preset=_changes_to_preset(run),
         defaults=_defaults(run),
         warnings=warnings,
     )
@@ -156,6 +160,12 @@ def _changes(run: Run) -> list[Change]:
     old = msgspec.structs.replace(run.parent.recipe, model=run.parent.architecture, name=run.name, parent=None)
     new = msgspec.structs.replace(run.recipe, model=run.architecture, parent=None)
     return [Change(change.key, change.old, change.new) for change in differences(old, new)]
+
+
+def _changes_to_preset(run: Run) -> list[Change]:
+    preset = PRESETS.get((run.layers.tree.get("model") or {}).get("preset", ""))
+    changes = differences(preset, run.architecture, "model") if preset else []
+    return [Change(change.key, change.old, change.new) for change in changes]
 
 
 def _defaults(run: Run) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """OLMo's model ladder: batch size, learning rate and warmup follow from a model's size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -117,7 +117,22 @@ def plan_rung(
 
 
 def complete_recipe(file: Path, rung: Rung, decay: Decay) -> Recipe:
-    """The ladder's settings lie under the file's, so the file can overrule any of them."""
+    """The ladder's settings lie under the file's. As in OLMo, another batch changes the steps but not the rate."""
+    batch = _merged(file, rung, decay).batch
+    rung = replace(rung, batch=batch[0].size, micro_batch=math.gcd(batch[0].size, rung.micro_batch))
+    recipe = _merged(file, rung, decay)
+    for key, intact, advice in (
+        ("data.seq_length", recipe.data.seq_length == rung.seq_length, "give --seq-length"),
+        ("length", recipe.length == f"{rung.steps} steps", "give --length"),
+        ("model", recipe.model and recipe.model.compute_parameter_count() == rung.parameters, "give --vocab-size"),
+        ("batch", len(batch) == 1, "give it one size"),
+    ):
+        if not intact:
+            raise UserError(f"{file} changes `{key}`, on which the ladder's formulas rest. Remove it, or {advice}.")
+    return recipe
+
+
+def _merged(file: Path, rung: Rung, decay: Decay) -> Recipe:
     layers = Layers()
     layers.add(rung.settings(decay), Origin("the ladder"))
     name = layers.tree["name"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +24,9 @@ from megatron_lite.recipe.load import recipe_from
 from megatron_lite.recipe.spec import Parent, Recipe, Source
 from megatron_lite.recipe.units import parse_count
 from megatron_lite.schedule import Schedule
+
+# Where the data lies is the same for a whole lineage. Any other override would hide a difference from the parent.
+LOCATIONS = ("data.root", "data.remap", "data.cache")
 
 
 class Size(NamedTuple):
@@ -115,11 +118,14 @@ class Run:
 
     def is_written(self, key: str) -> bool:
         """Whether a file or an override states this dotted key, as opposed to a default."""
-        return tuple(key.split(".")) in self.layers.origins
+        value: Any = self.layers.tree
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value is not None
 
 
 def play_through(files: Sequence[Path], overrides: Sequence[str] = ()) -> list[Run]:
-    """The runs of these recipes and of their ancestors, parents first. Ancestors get only the overrides of `data`."""
+    """The runs of these recipes and of their ancestors, parents first. Ancestors get only overrides of LOCATIONS."""
     runs: dict[Path, Run] = {}
     named = {file.resolve() for file in files}
 
@@ -128,7 +134,7 @@ def play_through(files: Sequence[Path], overrides: Sequence[str] = ()) -> list[R
         if key in children:
             raise UserError(f"{file} is its own ancestor. Correct `parent.recipe`, which `extends` passes on too.")
         if key not in runs:
-            layers = read_layers(file, [text for text in overrides if key in named or text.startswith("data.")])
+            layers = read_layers(file, [text for text in overrides if key in named or text.startswith(LOCATIONS)])
             recipe, handoff = recipe_from(layers), None
             if parent := recipe.parent:
                 handoff = _from_checkpoint(parent)

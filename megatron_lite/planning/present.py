@@ -43,9 +43,9 @@ def describe(forecast: Forecast) -> str:
         ),
     )
     parts = ["\n".join(map(printable, _facts(forecast))), stages, sources]
-    if forecast.changes:
-        lines = [f"  {Difference(change.key, change.parent, change.child)}" for change in forecast.changes]
-        parts.append("\n".join(["differences from the parent", *map(printable, lines)]))
+    for origin, changes in (("parent", forecast.changes), ("model's preset", forecast.changes_to_preset)):
+        if lines := [f"  {Difference(change.key, change.parent, change.child)}" for change in changes]:
+            parts.append("\n".join([f"differences from the {origin}", *map(printable, lines)]))
     if forecast.defaults:
         listed = ", ".join(f"{key}={json.dumps(value).replace(' ', '')}" for key, value in forecast.defaults.items())
         parts.append(textwrap.fill(f"left to the default: {listed}", 110, subsequent_indent="  "))

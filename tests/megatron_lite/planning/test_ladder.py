@@ -52,6 +52,22 @@ def test_a_rungs_recipe_follows_olmos_rates(case, tmp_path):
             assert run.schedule.rate(position - 1) == pytest.approx(rate, rel=1e-9)
 
 
+def test_a_files_own_batch_keeps_the_tokens_and_the_rate(tmp_path):
+    (tmp_path / "data.toml").write_text("batch = [{ size = 64 }]\nsources.web.tokens = '1T'")
+    (tmp_path / "rung.toml").write_text(megatron_lite("ladder", "190M", "--recipe", tmp_path / "data.toml").stdout)
+    (run,) = play_through([tmp_path / "rung.toml"])
+    assert run.end.tokens == pytest.approx(40 * 190_354_176, abs=64 * 4096)
+    assert run.schedule.rate(725) == pytest.approx(9.73e-4, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "line", ["data.seq_length = 2048", "length = '1xC'", "model.layers = 2", "model.preset = 'olmo2-1B'"]
+)
+def test_a_file_cannot_undo_what_the_formulas_rest_on(tmp_path, line):
+    (tmp_path / "data.toml").write_text(line)
+    assert "Remove" in megatron_lite("ladder", "190M", "--recipe", tmp_path / "data.toml", status=2).stderr
+
+
 def test_lengths_that_crashed_the_original():
     tokens = {length: plan_rung("190M", length).tokens for length in ("0.5xc", "1.5xC", " 2XC ", "2c", "2.5B", "300k")}
     assert list(tokens.values()) == [1903541760, 5710625280, 7614167040, 7614167040, 2_500_000_000, 300_000]
@@ -90,3 +106,5 @@ def test_fit_from_files(tmp_path):
     printed = megatron_lite("ladder", "--fit", "web", *tmp_path.glob("*.json"), "--plot", tmp_path / "fit.png").stdout
     assert "N^0.340" in printed
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "0.json").write_text((tmp_path / "0.json").read_text().replace('"digest":""', '"digest":"other"'))
+    assert "differ in the text" in megatron_lite("ladder", "--fit", "web", *tmp_path.glob("*.json"), status=2).stderr

@@ -45,6 +45,7 @@ def test_tootsie_as_first_written():
     runs = preflight(*sorted(path for path in (DATA / "tootsie_as_written").glob("*.toml") if path.stem != "base"))
     found = {name: "\n".join(warning["message"] for warning in run["warnings"]) for name, run in runs.items()}
     assert found["kestrel"] == ""
+    assert {"key": "model.rope_theta", "parent": 5e5, "child": 1e4} in runs["kestrel"]["changes_to_preset"]
     assert "optimizer.weight_decay: 0.05 -> 0.1, only because" in found["ocelot"]
     assert "model.rope_theta: 10000.0 -> 500000.0" in found["ocelot"]
     assert "kestrel never reaches step 738376" in found["jellyfish"]
@@ -67,6 +68,8 @@ def test_figures(child):
     [
         ("never-drawn", ["mix.0.weights.b=1e-4"]),
         ("never-drawn", ["mix=[{weights={a=1}}, {start='1000 steps', weights={b=1}}]"]),
+        ("never-drawn", ["batch=[{size=4}, {size=8, start='1000 steps'}]"]),
+        ("never-drawn", ["sources.c.tokens=800"]),
         ("repeats", ["sources.b.max_passes=2.5"]),
         ("group-share", ["mix.0.targets.small=0.5"]),
         ("rate-jump", ["learning_rate.peak=2e-3"]),
@@ -84,6 +87,19 @@ def test_each_warning_fails_a_strict_run_unless_allowed(child, check, overrides)
     assert [warning["check"] for warning in preflight(child, *flags)["child"]["warnings"]] == [check]
     assert f"[{check}]" in megatron_lite("preflight", child, *flags, "--strict", status=1).stderr
     megatron_lite("preflight", child, *flags, "--strict", "--set", f"preflight.allow=['{check}']")
+
+
+def test_a_published_shape_with_default_rotary_settings(child):
+    shape = "family='llama2', layers=32, hidden_size=4096, ffn_size=14336, heads=32, kv_heads=8, vocab_size=128256"
+    flags = ["--set", "model.preset=", "--set", f"model={{{shape}}}"]
+    theta, _scaling = preflight(child.with_stem("parent"), *flags)["parent"]["warnings"]
+    assert "model.rope_theta: 500000.0 -> 10000.0: the model has the shape of llama3.1-8B" in theta["message"]
+
+
+def test_an_override_of_the_data_shows_as_a_difference(child, tmp_path):
+    run = preflight(child, "--set", "data.seq_length=16", "--set", f"data.root={tmp_path}")["child"]
+    assert run["total_tokens"] == 10 * 4 * 8 + 20 * 4 * 16
+    assert [change["key"] for change in run["changes"] if change["key"].startswith("data.")] == ["data.seq_length"]
 
 
 def test_memory_falls_with_more_gpus(child):
