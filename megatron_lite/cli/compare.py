@@ -18,15 +18,13 @@ def command(
     """Tabulate evaluated models against a control, with confidence intervals."""
     import msgspec
 
-    from megatron_lite.cli.named import split_named
+    from megatron_lite.cli.named import paths_by_name
     from megatron_lite.errors import UserError, suggest
     from megatron_lite.evaluate.compare import Comparison, compare
-    from megatron_lite.evaluate.results import Results, read_results
+    from megatron_lite.evaluate.results import read_results
     from megatron_lite.tables import format_table
 
-    arms: dict[str, list[Results]] = {}
-    for name, path in map(split_named, results):
-        arms.setdefault(name, []).append(read_results(Path(path)))
+    arms = {name: [read_results(Path(path)) for path in paths] for name, paths in paths_by_name(results).items()}
     control = control or next(iter(arms))
     if control not in arms:
         raise UserError(f"--control: no results are named '{control}'. {suggest(control, arms)}")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_lite.cli.named import split_named
+from megatron_lite.cli.named import paths_by_name
 from megatron_lite.errors import UserError
 from megatron_lite.evaluate.results import Results, write_results
 from megatron_lite.settings import Precision
@@ -38,9 +38,11 @@ def command(
         raise UserError("there is nothing to score. Give --text NAME=FILE or --task NAME.")
     if not task and (task_dir or shots is not None):
         raise UserError("--task-dir and --shots have no effect without --task. Name a task.")
-    texts: dict[str, list[str]] = {}
-    for name, path in map(split_named, text or ()):
-        texts.setdefault(name, []).append(path)
+    if task_dir and not task_dir.is_dir():
+        raise UserError(f"--task-dir {task_dir} is not a folder. Name the one that holds the tasks' YAML files.")
+    if to and to.is_dir():
+        raise UserError(f"--to {to} is a folder. Name a file, like {to / 'scores.json'}.")
+    texts = paths_by_name(text or ())
 
     def run_here() -> None:
         from megatron_lite.evaluate.run import Evaluation, evaluate

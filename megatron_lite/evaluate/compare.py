@@ -5,6 +5,7 @@ first is estimated from the item-by-item differences, the second from the spread
 arms. Their variances are added, with Welch and Satterthwaite's degrees of freedom.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ def _check_comparable(arms: Arms, control: Results) -> None:
 
     expected = identity(control)
     for arm, runs in arms.items():
+        # Such repeats would pass for proof that runs do not vary. Accuracies alone can agree by chance.
+        if any(one.texts and one.texts == other.texts for one, other in itertools.combinations(runs, 2)):
+            raise UserError(f"two repeats of '{arm}' have the very same scores. Give each run once, with its own seed.")
         for found in map(identity, runs):
             if differing := [name for name in expected | found if expected.get(name) != found.get(name)]:
                 raise UserError(

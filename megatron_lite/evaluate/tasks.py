@@ -57,8 +57,6 @@ class _Adapter(TemplateLM):
 
 
 def score_tasks(scorer: Scorer, names: Sequence[str], folder: Path | None, shots: int | None) -> dict[str, TaskScores]:
-    if folder and not folder.is_dir():
-        raise UserError(f"--task-dir {folder} is not a folder. Name the one that holds the tasks' YAML files.")
     manager = TaskManager(include_path=folder, include_defaults=False)
     if not set(names) <= set(manager.all_tasks):
         # Indexing lm-eval's own thousands of tasks takes seconds.

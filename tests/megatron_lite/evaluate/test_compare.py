@@ -82,6 +82,9 @@ def test_mistakes(tmp_path):
         ("b", "the text of 'web'"),
         ("newer", "Upgrade"),
         ("ragged", "not a file from"),
-        ("a", "Name them apart"),
+        ("a", "both be named 'a'"),
     ):
         assert message in megatron_lite("compare", tmp_path / "a.json", tmp_path / f"{other}.json", status=2).stderr
+    same = f"x={tmp_path}/a.json"
+    assert "Name them apart" in megatron_lite("compare", same, same, status=2).stderr
+    assert "very same scores" in megatron_lite("compare", tmp_path / "a.json", same, same, status=2).stderr

@@ -96,6 +96,8 @@ def test_mistakes(tmp_path):
     for arguments, message in (
         ([], "nothing to score"),
         (["--text", tmp_path / "empty.jsonl"], "'empty' is empty"),
+        (["--text", CORPUS, "--to", tmp_path], "is a folder"),
+        (["--task", "quiz", "--task-dir", tmp_path / "gone"], "not a folder"),
         (["--text", CORPUS, "--ema"], "no EMA"),
         (["--text", CORPUS, "--shots", 5], "no effect without --task"),
     ):
