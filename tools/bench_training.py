@@ -183,10 +183,8 @@ class Contestant:
     def __init__(self, build: Callable, layout: Layout, options: argparse.Namespace, folder: str) -> None:
         self.layout, self.pipes = layout, []
         self.seconds: list[float] = []
-        context, store = (
-            multiprocessing.get_context("spawn" if options.cuda else "fork"),
-            f"{folder}/{build.__name__}-{layout.tp}-{layout.pp}-{layout.dp}",
-        )
+        context: Any = multiprocessing.get_context("spawn" if options.cuda else "fork")
+        store = f"{tempfile.mkdtemp(dir=folder)}/store"
         for rank in range(layout.world_size):
             near, far = context.Pipe()
             context.Process(target=serve, args=(build, layout, rank, store, options, far), daemon=True).start()

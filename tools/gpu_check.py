@@ -77,7 +77,7 @@ def cases(gpus: int) -> list[Case]:
 def describe(case: Case, **changes: Any) -> tuple[Architecture, StepSettings]:
     window = {"window": case.window} if case.window else {}
     # Without momentum or clipping, Adam's first moment is the latest gradient.
-    base = {"micro_batch_size": 2, "precision": "bf16", "beta1": 0.0, "clip": 0.0, "eod_token": EOD}
+    base: dict[str, Any] = {"micro_batch_size": 2, "precision": "bf16", "beta1": 0.0, "clip": 0.0, "eod_token": EOD}
     architecture = new_architecture(case.family, vocab_size=VOCABULARY, **SHAPE, **window)
     return architecture, StepSettings(**base | case.settings | changes)
 
