@@ -25,8 +25,10 @@ from megatron_lite.train.signals import STOP_SIGNALS, Stopped
 from megatron_lite.train.slurm import Node, srun_command, this_node
 
 _SELF = (sys.executable, "-P", "-u", "-m", "megatron_lite")
+# Ends the thread that waits for signals. Nothing else here uses it, and by default it is ignored.
+_WAKE = signal.SIGURG
 _SECONDS_TO_DIE = 5
-_SECONDS_BETWEEN_REMINDERS = 1.0
+_SECONDS_BETWEEN_REMINDERS = 0.25
 
 
 def launch(arguments: Sequence[str], processes: int | None, model_ranks: int, run_here: Callable[[], None]) -> None:
@@ -78,7 +80,9 @@ def _run_ranks(arguments: Sequence[str], processes: int, node: Node) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // processes)))
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_DIE)
     # The ranks explain their own failures.
-    logging.disable(logging.ERROR)
+    for name in logging.root.manager.loggerDict:
+        if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="megatron-lite-") as folder, _passing_signals_on() as stop:
         config = LaunchConfig(
             min_nodes=node.count,
@@ -123,7 +127,7 @@ def _usable_cores() -> int:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, _WAKE})
     try:
         yield
     finally:
@@ -137,24 +141,30 @@ def _passing_signals_on() -> Iterator[threading.Event]:
 
     def listen() -> None:
         interrupts = 0
-        while True:
-            interrupts += signal.sigwait(STOP_SIGNALS) == signal.SIGINT
+        while (number := signal.sigwait({*STOP_SIGNALS, _WAKE})) != _WAKE:
             stop.set()
+            interrupts += number == signal.SIGINT
             if interrupts > 1:
                 _signal_children(signal.SIGKILL)
 
     def remind() -> None:
-        stop.wait()
-        while not over.is_set():
-            _signal_children(signal.SIGUSR1)
-            over.wait(_SECONDS_BETWEEN_REMINDERS)
+        while not over.wait(_SECONDS_BETWEEN_REMINDERS):
+            if stop.is_set():
+                _signal_children(signal.SIGUSR1)
 
-    for work in (listen, remind):
-        threading.Thread(target=work, daemon=True).start()
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    threading.Thread(target=remind, daemon=True).start()
     try:
         yield stop
     finally:
         over.set()
+        assert listener.ident
+        signal.pthread_kill(listener.ident, _WAKE)
+        listener.join()
+        # A reminder to this launcher may be on its way, and must not replace the exit status.
+        for number in STOP_SIGNALS if stop.is_set() else ():
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _signal_children(number: int) -> None:

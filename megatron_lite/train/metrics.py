@@ -43,7 +43,7 @@ class Reporter:
         self._taken: list[Taken] = []
         peak = peak_flops(groups.device, recipe.compute.precision)
         flops = flops_per_token(plan.start.architecture, recipe.data.seq_length)
-        self._peak_tokens_per_second = peak and peak * groups.world.size / flops
+        self._peak_tokens_per_second = peak * groups.world.size / flops
         files = {os.path.realpath(path) for path in (recipe.log.jsonl, os.environ.get("TAPEFLOW_METRICS")) if path}
         self._sinks: list[JsonLines | WeightsAndBiases] = [JsonLines(Path(path)) for path in files]
         if recipe.log.wandb_project:
@@ -81,7 +81,7 @@ class Reporter:
             f"grad norm: {metrics['grad_norm']:.3f}",
             f"number of skipped iterations: {skipped:3d}",
             f"number of nan iterations: {not_finite:3d}",
-            *([f"MFU: {metrics['mfu']:.1%}"] if "mfu" in metrics else []),
+            f"MFU: {metrics['mfu']:.1%}",
         ]
         print(f" {' | '.join(fields)} |", flush=True)
         counts = {"samples": progress.samples, "tokens": progress.tokens, "skipped": skipped}
@@ -127,11 +127,10 @@ class Reporter:
             "batch_size": taken[-1].batch_size,
             "seconds_per_step": seconds / len(taken),
             "tokens_per_second": tokens / seconds,
+            "mfu": tokens / seconds / self._peak_tokens_per_second,
         }
         if self._plan.recipe.optimizer.z_loss:
             metrics["z_loss"] = statistics.fmean(result.z_loss for result in results)
-        if self._peak_tokens_per_second:
-            metrics["mfu"] = tokens / seconds / self._peak_tokens_per_second
         return metrics
 
 

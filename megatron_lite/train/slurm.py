@@ -36,7 +36,6 @@ def srun_command(environment: Mapping[str, str]) -> list[str] | None:
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
         "--export=ALL",
-        "--cpu-bind=none",
         "--kill-on-bad-exit=0",
         f"--wait={_STRAGGLER_SECONDS}",
     ]

@@ -34,7 +34,7 @@ def test_norms_and_the_z_loss_are_logged(tmp_path):
     assert last["z_loss"] == pytest.approx(0.01 * last["log_normalizer"] ** 2, rel=0.01)
 
 
-def test_mfu_is_logged_where_the_peak_is_known(tmp_path, monkeypatch):
+def test_mfu_is_the_share_of_the_peak(tmp_path, monkeypatch):
     monkeypatch.setattr("megatron_lite.train.metrics.peak_flops", lambda *_: 1e12)
     run = train(tmp_path / "run", "length=3 steps")
     flops = flops_per_token(open_checkpoint(HF_TINY).architecture, 16)

@@ -192,7 +192,7 @@ def test_a_mistake_is_refused_before_training(tmp_path, overrides, message):
 
 
 def test_from_scratch_is_the_same_on_any_layout(tmp_path):
-    small = 'model={family="llama2", layers=2, hidden_size=16, ffn_size=24, heads=2, kv_heads=1, head_size=8, vocab_size=384}'
+    small = 'model={family="llama2", layers=2, hidden_size=16, ffn_size=24, heads=2, kv_heads=1, vocab_size=384}'
     alone = train(tmp_path / "alone", "parent=", small)
     spread = train(tmp_path / "spread", "parent=", small, "compute.tp=2", "compute.pp=2", ranks=4)
     assert spread.curve() == pytest.approx(alone.curve(), abs=1e-5)

@@ -74,7 +74,7 @@ def test_finetune_starts_everything_but_the_weights_again(recorded):
 def test_log_lines_are_those_of_megatron(recorded):
     def comparable(text):
         lines = [line for line in text.splitlines() if line.startswith((" iteration", " validation", "---"))]
-        untimed = [re.sub(r"(\(ms\)|/sec\)): [\d.]+", r"\1", line) for line in lines]
+        untimed = [re.sub(r"(?<=\): )[\d.]+| MFU: .*", "", line) for line in lines]
         return [re.sub(r"(loss|value|PPL): (\d\.\d\d)\d{4}E", r"\1: \2E", line) for line in untimed]
 
     assert comparable(recorded[1].output) == comparable((MEGATRON / "train_stdout_fp32.txt").read_text())

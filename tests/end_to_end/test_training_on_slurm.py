@@ -1,0 +1,61 @@
+"""The annealing plan across two Slurm nodes, requeued in mid-training while its engine is dead."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+from megatron_lite.checkpoint.folders import read_description
+from tests.support.commands import run
+from tests.support.slurm import slurm, slurm_cluster  # noqa: F401
+from tests.support.tiny_workflow import WORKFLOW, write_tiny_config
+from tests.support.training import assert_same_state
+
+# Python imports this on start-up. It holds the second node's rank after its fifth step until the real signal has
+# reached it, so that the requeue falls in mid-training however fast the machine is.
+HOLD = """
+import itertools, os, pathlib, time
+
+held = pathlib.Path(__file__).with_name("held")
+if os.environ.get("RANK") == "1" and not held.exists():
+    from megatron_lite.train.signals import StopRequest
+
+    made, calls = StopRequest.made.fget, itertools.count(1)
+
+    def made_at_last(request):
+        if next(calls) == 5:
+            held.write_text(os.environ["SLURMD_NODENAME"])
+            while not made(request):
+                time.sleep(0.05)
+        return made(request)
+
+    StopRequest.made = property(made_at_last)
+"""
+
+
+@pytest.mark.slow
+def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, slurm):  # noqa: F811
+    (tmp_path / "sitecustomize.py").write_text(HOLD)
+    (tmp_path / "slurm.tconf").write_text("global {\n submitter=slurm\n nodes=2\n gpus=1\n}\n")
+    common = ["-C", write_tiny_config(tmp_path), "--plan", "annealing", "-y"]
+    disturbed, calm = tmp_path / "disturbed", tmp_path / "calm"
+    on_slurm = ["tapeflow", "run", WORKFLOW, *common, "-C", tmp_path / "slurm.tconf", "-O", disturbed]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+
+    with subprocess.Popen(on_slurm, env=environment) as engine:
+        while not (tmp_path / "held").exists() and engine.poll() is None:
+            time.sleep(0.1)
+        engine.kill()
+    assert (tmp_path / "held").read_text() == "node2"
+    (job,) = [job for job in slurm.jobs() if "Pretrain" in job.name]
+    slurm("scancel", "--batch", "--signal=USR1", job.id)
+    assert "adopted" in run(*on_slurm, env=environment)
+
+    run("tapeflow", "run", WORKFLOW, "Anneal", *common, "-O", calm)
+    (pretraining,) = {folder.resolve() for folder in disturbed.glob("Pretrain/*")}
+    log = (pretraining / "ducttape_stdout.txt").read_text()
+    assert "iter_0000005 at step 5" in log and log.count("| consumed samples") == 20
+    assert read_description(pretraining / "checkpoints").layout.tp == 2
+    for task in ("Pretrain", "Anneal"):
+        assert_same_state(*(next(out.glob(f"{task}/*/checkpoints")) for out in (disturbed, calm)))
