@@ -111,9 +111,13 @@ _INERT = frozenset(
     task_specific_params finetuning_task tie_encoder_decoder is_decoder keys_to_ignore_at_inference max_length
     min_length max_new_tokens do_sample num_beams num_beam_groups num_return_sequences temperature top_k top_p
     typical_p repetition_penalty length_penalty diversity_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
-    early_stopping cache_implementation""".split()  # noqa: SIM905
+    early_stopping cache_implementation bad_words_ids suppress_tokens begin_suppress_tokens output_scores
+    return_dict_in_generate remove_invalid_values exponential_decay_length_penalty encoder_repetition_penalty
+    epsilon_cutoff eta_cutoff prefix problem_type num_labels torchscript use_bfloat16 name_or_path model_name
+    seq_length max_seq_length use_flash_attn use_flash_attention_2""".split()  # noqa: SIM905
 )
 _INERT_PREFIXES = ("_", "transformers", "unsloth_")
+_INERT_SUFFIXES = ("_token_id", "_version")
 _NEUTRAL_VALUES = {"partial_rotary_factor": 1.0, "is_causal": True}
 
 
@@ -221,7 +225,7 @@ def _refuse_unimplemented(config: Config, model_type: str, implemented: set[str]
     if config.get("architectures") not in (None, [], [expected], [expected.replace("Llama", "LLaMA")]):
         raise UserError(f"the architecture {config['architectures']!r} is not implemented, only {expected}.")
     for name, value in config.items():
-        if name in implemented or name in _INERT or name.startswith(_INERT_PREFIXES) or name.endswith("_token_id"):
+        if name in implemented or name in _INERT or name.startswith(_INERT_PREFIXES) or name.endswith(_INERT_SUFFIXES):
             continue
         neutral: tuple[object, ...] = (
             (_NEUTRAL_VALUES[name], None) if name in _NEUTRAL_VALUES else (None, False, {}, [])
@@ -259,7 +263,7 @@ def _rope(config: Config) -> dict[str, Any]:
         raise UserError(f"rope_type {kind!r} is not implemented. These are: default, linear, llama3.")
     needed = {"default": {}, "linear": {"factor": "factor"}, "llama3": _ROPE_NAMES}[kind]
     for name, value in given.items():
-        known = name in ("rope_type", "type", "rope_theta", *needed.values())
+        known = name in ("rope_type", "type", "rope_theta", "original_max_position_embeddings", *needed.values())
         if not known and value not in (None, _NEUTRAL_VALUES.get(name)):
             raise UserError(f"the RoPE field {name!r} is not implemented for rope_type {kind!r}.")
     implied = {

@@ -8,8 +8,8 @@ import msgspec
 from megatron_lite.checkpoint.megatron import MEGATRON_ARGS
 from megatron_lite.checkpoint.opened import Checkpoint
 from megatron_lite.checkpoint.read import open_checkpoint
-from megatron_lite.checkpoint.transform import described, own_tokenizer, with_tokenizer, with_vocabulary
-from megatron_lite.data.tokenizer import Tokenizer, load_megatron_tokenizer, load_tokenizer
+from megatron_lite.checkpoint.transform import described, own_tokenizer, with_config, with_tokenizer, with_vocabulary
+from megatron_lite.data.tokenizer import TOKENIZER_FILES, Tokenizer, load_megatron_tokenizer, load_tokenizer
 from megatron_lite.errors import UserError, warn
 from megatron_lite.families import check_family
 from megatron_lite.layout import Layout
@@ -19,6 +19,7 @@ def open_source(
     name: str | Path,
     step: int | None = None,
     *,
+    config: Path | None = None,
     family: str | None = None,
     tokenizer: str | None = None,
     extra_tokens: str | None = None,
@@ -28,26 +29,27 @@ def open_source(
     checkpoint = open_checkpoint(name, step)
     for note in checkpoint.notes:
         warn(note)
+    rows = checkpoint.architecture.vocab_size
+    if config:
+        checkpoint = with_config(checkpoint, config)
     if family:
         check_family(checkpoint.architecture, family)
         checkpoint = described(checkpoint, architecture=msgspec.structs.replace(checkpoint.architecture, family=family))
-    rows = checkpoint.architecture.vocab_size
     chosen: Tokenizer | None
     if tokenizer or extra_tokens or (checkpoint.format == "megatron-llm" and checkpoint.tokenizer_folder):
         chosen = _tokenizer(checkpoint, tokenizer, extra_tokens)
         checkpoint = with_tokenizer(checkpoint, chosen)
     elif (chosen := own_tokenizer(checkpoint)) and not checkpoint.description.tokenizer:
         checkpoint = described(checkpoint, tokenizer=chosen.identity)
-    if vocab_size is not None:
-        if chosen and vocab_size < min(chosen.vocab_size, checkpoint.architecture.vocab_size):
-            raise UserError(
-                f"a vocabulary of {vocab_size} would cut off tokens: the model's tokenizer has {chosen.vocab_size}. "
-                "Ask for at least that many."
-            )
-        checkpoint = with_vocabulary(checkpoint, vocab_size)
-    if checkpoint.architecture.vocab_size != rows:
-        print(f"The vocabulary goes from {rows} to {checkpoint.architecture.vocab_size} rows.")
-    return checkpoint
+    size = checkpoint.architecture.vocab_size if vocab_size is None else vocab_size
+    if chosen and size < min(chosen.vocab_size, max(rows, checkpoint.architecture.vocab_size)):
+        raise UserError(
+            f"a vocabulary of {size} would cut off tokens: the model's tokenizer has {chosen.vocab_size}. "
+            "Ask for at least that many."
+        )
+    if size != rows:
+        print(f"The vocabulary goes from {rows} to {size} rows.")
+    return with_vocabulary(checkpoint, size)
 
 
 def _tokenizer(checkpoint: Checkpoint, name: str | None, extra_tokens: str | None) -> Tokenizer:
@@ -79,6 +81,12 @@ def warn_of_what_stays(checkpoint: Checkpoint) -> None:
     }
     if left := [what for what, present in held.items() if present]:
         warn(f"only weights are written: {' and '.join(left)} in {checkpoint.path} will be left behind.")
+
+
+def warn_if_no_tokenizer(checkpoint: Checkpoint, flag: str) -> None:
+    """For the commands that export."""
+    if checkpoint.model_files.keys().isdisjoint(TOKENIZER_FILES):
+        warn(f"{checkpoint.path} has no tokenizer, so the export has none. To add one, name it in {flag}.")
 
 
 def summary(checkpoint: Checkpoint, layout: Layout | None = None) -> str:

@@ -100,7 +100,8 @@ def is_hub_name(name: str) -> bool:
 
 
 def download(name: str, cache: str | None = None) -> Path:
-    """Many models are there in both forms, and one is enough."""
+    """A model that is not implemented is refused before its weights come. Of their two forms, one is enough."""
+    read_architecture(_fetch(name, [CONFIG], cache) / CONFIG)
     safetensors = "model*.safetensors*"
     folder = _fetch(name, [*TRAVELLING_FILES, safetensors], cache)
     return folder if any(folder.glob(safetensors)) else _fetch(name, ["pytorch_model*.bin*"], cache)

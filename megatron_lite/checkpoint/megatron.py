@@ -42,6 +42,7 @@ Args = dict[str, Any]
 MEGATRON_ARGS = "megatron_args"
 _PASSED_ON = ("seq_length", "train_iters", "tokenizer_type", "new_tokens", "global_batch_size", "seed", "split")
 _ROTARY = ("rotary", 1)
+_LLAMA2_VOCABULARY = 32_000
 _UNIMPLEMENTED = ("use_bias", "parallel_attn", "parallel_layernorm", "use_post_ln", "standalone_embedding_stage")
 
 
@@ -139,6 +140,9 @@ def _architecture(folder: Path, args: Args, trained: bool) -> Architecture:
         unimplemented.append(f"glu_activation {args.get('glu_activation')}")
     if args.get("model_name") not in (None, "gpt", "llama", "llama2", "llama3", "codellama", "mistral"):
         unimplemented.append(f"model_name {args['model_name']}")
+    # The converter names no model. Only a fork's writes this gate, and Gemma's other traits show in no argument.
+    if args.get("glu_activation") == "geglu" and not args.keys() & {"model_name", "true_vocab_size"}:
+        unimplemented.append("a fork's conversion of Gemma (use the Hugging Face model itself)")
     if unimplemented:
         raise UserError(f"{folder} uses what is not implemented for Megatron-LLM's format: {', '.join(unimplemented)}.")
     heads, factor = args["num_attention_heads"], args.get("rope_scaling_factor") or 1.0
@@ -266,6 +270,11 @@ def _notes(folder: Path, first: PickledFile, args: Args, with_optimizer: bool) -
         yield (
             f"Megatron-LLM's resharder wrote {folder}, and it resets rope_theta to 10000, layernorm_epsilon to 1e-5 "
             "and the window to none. If the model's differ, run `megatron-lite convert` with --config config.json."
+        )
+    if "rope_theta" not in args and args["padded_vocab_size"] > _LLAMA2_VOCABULARY:
+        yield (
+            f"{folder} does not say what rope_theta is, so 10000 is assumed, which is wrong for Llama 3. "
+            "If the model's differs, run `megatron-lite convert` with --config config.json."
         )
 
 

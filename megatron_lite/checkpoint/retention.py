@@ -46,9 +46,14 @@ def expired(saved: Sequence[Saved], retention: Retention) -> list[int]:
     removable = [entry for entry in saved if not entry.protected and entry.step not in retention.protect]
     kept = [entry for entry in removable if not entry.ephemeral]
     if retention.keep_last or retention.keep_every:
-        newest = kept[-(retention.keep_last or 1) :]
+        # What a rollback abandoned counts as oldest, or it would outlive the checkpoint that the run went back to.
+        newest = sorted(kept, key=lambda entry: not _is_abandoned(entry, saved))[-(retention.keep_last or 1) :]
         kept = [entry for entry in kept if entry in newest or _on_grid(entry.step, retention.keep_every)]
     return [entry.step for entry in removable if entry not in kept and entry != saved[-1]]
+
+
+def _is_abandoned(entry: Saved, saved: Sequence[Saved]) -> bool:
+    return any(later.step < entry.step for later in saved[saved.index(entry) :])
 
 
 def _on_grid(step: int, every: int | None) -> bool:

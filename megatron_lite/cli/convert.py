@@ -28,15 +28,14 @@ def command(
     import torch
 
     from megatron_lite.checkpoint.conversion import as_release, open_source, summary, warn_of_what_stays
-    from megatron_lite.checkpoint.transform import averaged, only_weights, with_config
+    from megatron_lite.checkpoint.transform import averaged, only_weights
     from megatron_lite.checkpoint.write import write_checkpoint
     from megatron_lite.layout import Layout
 
     sources = []
     for name in (model, *(average or ())):
-        source = open_source(name, step, family=family, tokenizer=tokenizer, vocab_size=vocab_size)
+        source = open_source(name, step, config=config, family=family, tokenizer=tokenizer, vocab_size=vocab_size)
         warn_of_what_stays(source)
-        source = with_config(source, config) if config else source
         sources.append(only_weights(source, ema=ema, dtype=dtype and getattr(torch, dtype)))
     lineage = [ancestor for source in sources for ancestor in source.child_lineage()]
     checkpoint = as_release(averaged(sources) if average else sources[0])

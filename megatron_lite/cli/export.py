@@ -24,7 +24,7 @@ def command(
     """Write a checkpoint's weights, tokenizer and configs for transformers, or for Megatron-LLM."""
     import torch
 
-    from megatron_lite.checkpoint.conversion import open_source, summary, warn_of_what_stays
+    from megatron_lite.checkpoint.conversion import open_source, summary, warn_if_no_tokenizer, warn_of_what_stays
     from megatron_lite.checkpoint.hf import write_huggingface
     from megatron_lite.checkpoint.megatron_export import flags_to_pass, write_megatron
     from megatron_lite.checkpoint.transform import only_weights
@@ -36,6 +36,7 @@ def command(
         raise UserError("--shards is for --format huggingface. Use --tp and --pp.")
     source = open_source(model, step, tokenizer=tokenizer, vocab_size=vocab_size)
     checkpoint = only_weights(source, ema=ema, dtype=dtype and getattr(torch, dtype))
+    warn_if_no_tokenizer(checkpoint, "--tokenizer")
     if to_format == "huggingface":
         write_huggingface(checkpoint, out, shards)
         print(f"Wrote {out}: {summary(checkpoint)}.")

@@ -2,7 +2,7 @@ import json
 
 import msgspec
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from megatron_lite.architecture import RopeScaling
 from megatron_lite.errors import UserError
@@ -81,7 +81,20 @@ def test_qwen_has_no_window_unless_it_is_switched_on():
 def test_the_bookkeeping_of_published_configs_is_accepted():
     extra = {"_name_or_path": "a/b", "is_llama_config": True, "rope_interleaved": False, "pad_token_id": 0}
     extra |= {"transformers.js_config": {"kv_cache_dtype": {}}, "max_sequence_length": 2048, "pretraining_tp": 2}
+    extra |= {"unsloth_fixed": True, "unsloth_version": "2026.3.4", "model_name": "unsloth/a", "seq_length": 4096}
+    extra |= {"internal_version": "7b-alpha-v2.33.0.30"}
     assert architecture_from_config(LLAMA | extra) == architecture_from_config(LLAMA)
+
+
+def test_the_generation_settings_that_older_releases_kept_in_the_config_are_accepted():
+    settings = dict.fromkeys(GenerationConfig._get_default_generation_params(), 1)
+    later = [name for name in settings if "assistant" in name or "lookbehind" in name]
+    assert architecture_from_config(LLAMA | settings | dict.fromkeys(later)) == architecture_from_config(LLAMA)
+
+
+def test_linear_scaling_does_not_depend_on_the_original_length():
+    scaling = {"type": "linear", "factor": 4, "original_max_position_embeddings": 512}
+    assert architecture_from_config(LLAMA | {"rope_scaling": scaling}).rope_scaling.factor == 4
 
 
 @pytest.mark.parametrize(

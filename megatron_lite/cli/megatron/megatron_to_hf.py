@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_lite.checkpoint.conversion import open_source, summary
+from megatron_lite.checkpoint.conversion import open_source, summary, warn_if_no_tokenizer
 from megatron_lite.checkpoint.hf import write_huggingface
 from megatron_lite.checkpoint.tokenizer_files import ROLES, files_with_roles
 from megatron_lite.errors import UserError, warn
@@ -35,5 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     if roles := dict(pair.split("=", 1) for pair in flags.override_special_tokens):
         checkpoint = replace(checkpoint, model_files=files_with_roles(checkpoint.model_files, roles))
+    warn_if_no_tokenizer(checkpoint, "--vocab_file")
     write_huggingface(checkpoint, Path(flags.output_dir), flags.num_output_shards)
     print(f"Wrote {flags.output_dir}: {summary(checkpoint)}.")

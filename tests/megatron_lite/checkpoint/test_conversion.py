@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from hypothesis import given, settings
@@ -218,6 +219,31 @@ def test_spare_rows_stay_but_tokens_are_never_cut_off(tmp_path):
     megatron_lite("convert", source, tmp_path / "same", "--tokenizer", HF_TINY / "tokenizer.model")
     assert open_checkpoint(tmp_path / "same").architecture.vocab_size == 389
     assert "tokenizer has 384" in megatron_lite("convert", source, tmp_path / "x", "--vocab-size", 383, status=2).stderr
+
+
+def test_a_config_neither_undoes_a_larger_vocabulary_nor_cuts_off_tokens(tmp_path):
+    config = copy_of_tiny(tmp_path / "model") / "config.json"
+    megatron_lite("convert", HF_TINY, tmp_path / "grown", "--config", config, "--vocab-size", 400)
+    assert open_checkpoint(tmp_path / "grown").architecture.vocab_size == 400
+    change_config(vocab_size=380)(config.parent)
+    assert "cut off tokens" in megatron_lite("convert", HF_TINY, tmp_path / "x", "--config", config, status=2).stderr
+
+
+def test_an_export_without_a_tokenizer_says_so(tmp_path):
+    assert "no tokenizer" in megatron_lite("export", save_step(tmp_path / "run", 1), tmp_path / "bare").stderr
+    assert not megatron_lite("export", HF_TINY, tmp_path / "whole").stderr
+
+
+def test_a_model_on_the_hub_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    def snapshot_download(name, *, cache_dir, allow_patterns):
+        asked.extend(allow_patterns)
+        return tmp_path
+
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2"}')
+    assert "gemma2" in megatron_lite("convert", "somebody/model", tmp_path / "out", status=2).stderr
+    assert asked == ["config.json"]
 
 
 def test_a_tokenizer_with_other_ids_is_refused(tmp_path):

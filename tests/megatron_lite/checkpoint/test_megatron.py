@@ -244,6 +244,24 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, edit, message):
         open_checkpoint(edited(tmp_path, "iter_tp1_pp1", edit))
 
 
+def test_a_forks_gemma_is_not_taken_for_a_llama(tmp_path):
+    with pytest.raises(UserError, match="Gemma"):
+        open_checkpoint(edited(tmp_path, "release_tp1_pp1", with_args(glu_activation="geglu")))
+    source = save_tiny_model(tmp_path / "source", "llama2", hidden_act="gelu")
+    megatron_lite("export", source, tmp_path / "ours", "--format", "megatron-llm")
+    assert open_checkpoint(tmp_path / "ours").architecture.activation == "gelu"
+
+
+def test_a_forks_llama3_that_does_not_give_its_rotary_base_is_pointed_out(tmp_path):
+    def enlarge(content):
+        model, content["args"].padded_vocab_size = content["model"]["language_model"], 384 * 84
+        model["lm_head"] = model["lm_head"].repeat(84, 1)
+        model["embedding"] = {name: table.repeat(84, 1) for name, table in model["embedding"].items()}
+
+    assert not open_checkpoint(MEGATRON / "release_tp1_pp1").notes
+    assert "wrong for Llama 3" in open_checkpoint(edited(tmp_path, "release_tp1_pp1", enlarge)).notes[0]
+
+
 def test_a_missing_or_cut_shard_is_named(tmp_path):
     root = edited(tmp_path, "release_tp2_pp2", with_args())
     shard = root / "release/mp_rank_01_001" / SHARD

@@ -119,3 +119,11 @@ def test_only_our_own_step_checkpoints_are_removed(tmp_path):
     for step in (15, 16):
         save_step(root, step, retention=Retention(keep_last=1))
     assert steps_in(root) == [12, 13, 14, 16] and (root / "release").exists()
+
+
+def test_the_checkpoint_that_a_run_went_back_to_outlives_those_it_abandoned(tmp_path):
+    left = []
+    for step in (4, 8, 12, 6, 10, 14):
+        save_step(tmp_path, step, retention=Retention(keep_last=3))
+        left.append(steps_in(tmp_path))
+    assert left[3:] == [[4, 6, 12], [4, 6, 10], [6, 10, 14]]
