@@ -58,7 +58,7 @@ def latest(root: Path) -> Path | None:
 def format_of(folder: Path) -> Format | None:
     if any(folder.glob("mp_rank_*")):
         return "megatron-llm"
-    if (folder / CONFIG).exists():
+    if (folder / CONFIG).exists() and not ((folder / MANIFEST).exists() and any(folder.glob("shard_*"))):
         return "huggingface"
     return "megatron-lite" if (folder / MANIFEST).exists() or _CHECKPOINT_NAME.fullmatch(folder.name) else None
 

@@ -16,7 +16,7 @@ from megatron_lite.checkpoint.manifest import MANIFEST, Description, block_boxes
 from megatron_lite.checkpoint.opened import Block, Checkpoint, StoredTensor
 from megatron_lite.checkpoint.pickled import PickledFile
 from megatron_lite.checkpoint.tokenizer_files import token_ids
-from megatron_lite.data.tokenizer import has_tokenizer
+from megatron_lite.data.tokenizer import TOKENIZER_FILES, has_tokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.families import (
     architecture_from_config,
@@ -123,6 +123,10 @@ def write_huggingface(checkpoint: Checkpoint, folder: Path, shards: int | None =
     if taken := [name for name in (CONFIG, TRACKER, MANIFEST, *WEIGHT_FILES) if (folder / name).exists()]:
         raise UserError(f"{folder} already holds a model ({taken[0]}). Remove it, or name another folder.")
     files = checkpoint.model_files | {CONFIG: _config(checkpoint)}
+    # A tokenizer.json that was lying there would win over the model's tokenizer.model.
+    stray = [name for name, content in read_model_files(folder).items() if files.get(name) != content]
+    if stray and not files.keys().isdisjoint(TOKENIZER_FILES):
+        raise UserError(f"{folder / stray[0]} is not this model's. Remove it, or name another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for leftover in folder.glob(".export.*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -229,6 +229,17 @@ def test_a_config_neither_undoes_a_larger_vocabulary_nor_cuts_off_tokens(tmp_pat
     assert "cut off tokens" in megatron_lite("convert", HF_TINY, tmp_path / "x", "--config", config, status=2).stderr
 
 
+def test_an_export_is_not_mixed_with_another_tokenizer(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert "tokenizer.json is not this model's" in megatron_lite("export", HF_TINY, tmp_path, status=2).stderr
+    assert list(files_of(tmp_path)) == ["tokenizer.json"]
+
+
+def test_a_config_copied_into_a_checkpoint_does_not_hide_it(tmp_path):
+    shutil.copyfile(HF_TINY / "config.json", save_step(tmp_path, 1) / "config.json")
+    assert open_checkpoint(tmp_path).description.step == 1
+
+
 def test_an_export_without_a_tokenizer_says_so(tmp_path):
     assert "no tokenizer" in megatron_lite("export", save_step(tmp_path / "run", 1), tmp_path / "bare").stderr
     assert not megatron_lite("export", HF_TINY, tmp_path / "whole").stderr
