@@ -1,8 +1,6 @@
 """What a project's output folder holds, and what a run did to it."""
 
 import json
-import time
-from collections.abc import Callable
 
 from tests.support.workflows import Project
 
@@ -42,10 +40,3 @@ def output(project: Project, key: str, name: str = "out"):
 def snapshot(folder) -> dict:
     """Every path under a folder, with the bytes of the files."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

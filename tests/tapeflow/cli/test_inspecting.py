@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.results import output, ran, snapshot, until
+from tests.support.results import output, ran, snapshot
+from tests.support.running import wait_until
 from tests.support.workflows import Project, tapeflow
 
 WORKFLOW = """\
@@ -121,7 +122,7 @@ def test_logs(tmp_path):
 def test_logs_follows_a_task_to_its_end(tmp_path):
     project = Project(tmp_path, "task T { echo first; until [ -e ../../../go ]; do sleep 0.02; done; printf last }")
     with project.start("run") as engine:
-        until(output(project, "T", "ducttape_stdout.txt").exists)
+        wait_until(output(project, "T", "ducttape_stdout.txt").exists)
         with project.start("logs", "-f") as logs:
             first = logs.stdout.readline()
             project.write("go", "")

@@ -12,7 +12,8 @@ from tapeflow.state.attempt import Attempt, Claim
 from tapeflow.state.process import identify
 from tapeflow.state.store import Store
 from tests.support.paths import FORMATS
-from tests.support.results import output, ran, reasons, states, until
+from tests.support.results import output, ran, reasons, states
+from tests.support.running import wait_until
 from tests.support.workflows import Project
 
 
@@ -72,14 +73,14 @@ def test_work_that_ends_after_its_engine_counts_under_the_fingerprint_it_began_w
     text = "task T > out :: p=1 { touch began; until [ -e ../../../go ]; do sleep 0.02; done; echo $p > $out }"
     project = Project(tmp_path, text)
     with project.start("run") as engine:
-        until(output(project, "T", "began").exists)
+        wait_until(output(project, "T", "began").exists)
         engine.kill()
     assert states(project) == {"T": "running"}
     for command in "invalidate", "purge", "mark-done":
         assert "under way" in project(command, "-y").err
     assert "Nothing to unlock" in project("unlock", "-y").out
     project.write("go", "")
-    until(lambda: states(project) == {"T": "done"})
+    wait_until(lambda: states(project) == {"T": "done"})
     assert not output(project, "T", record.RECORD_FILE).exists()
     project.edit("p=1", "p=2")
     assert reasons(project, "T") == ["p: 1 -> 2"]
