@@ -21,13 +21,13 @@ from pathlib import Path
 
 NODES = ("node1", "node2")
 _CLIENTS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun", "sacct")
-_PROGRAMS = ("munged", "slurmctld", "slurmd", "unshare", "nsenter", "ip", *_CLIENTS)
-_UNSHARE = ("unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child")
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "unshare", "nsenter", "ip", "hostname", *_CLIENTS)
+_UNSHARE = ("unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child")
 _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 _CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
@@ -54,15 +54,16 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 EnforcePartLimits=ALL
 GresTypes=gpu
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=fast
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=slow
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=fast
+NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=32000 Gres=gpu:4 Features=slow
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
-# The first process of the namespace: when its input closes it exits, and the kernel ends all the others.
+# The first process of the namespace. It exits when its input closes or a daemon dies, and the kernel ends the others.
 _DAEMONS = """
 set -e
+hostname localhost # the daemons listen on the address of this name, and the machine's own is not in this network
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo # getaddrinfo resolves nothing while 127.0.0.1 is the only address
 munged --foreground --force --key-file=$PWD/munge.key --socket=$PWD/munge.socket \
@@ -71,7 +72,8 @@ until [ -S munge.socket ]; do kill -0 $!; sleep 0.05; done
 slurmctld -D &
 slurmd -D -N node1 &
 slurmd -D -N node2 &
-read -r || true
+read -r <&0 &
+wait -n
 """
 
 
@@ -105,8 +107,7 @@ def cluster() -> Iterator[dict[str, str]]:
             ) as daemons,
         ):
             path = f"{_write_clients(folder, daemons.pid)}:{os.environ['PATH']}"
-            # The host's name may stand for an address that the namespace lacks.
-            variables = {"PATH": path, "SLURM_CONF": config, "GLOO_SOCKET_IFNAME": "lo"}
+            variables = {"PATH": path, "SLURM_CONF": config}
             _wait_for_nodes(folder, daemons, variables)
             yield variables
 
@@ -120,7 +121,7 @@ def _configure(folder: Path) -> str:
         for gpu in range(4):
             os.mknod(folder / f"{node}-gpu{gpu}", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
     (folder / "gres.conf").write_text("".join(f"NodeName={n} Name=gpu File={folder}/{n}-gpu[0-3]\n" for n in NODES))
-    (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, host=os.uname().nodename.partition(".")[0]))
+    (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
     return str(folder / "slurm.conf")
 
 
@@ -130,9 +131,8 @@ def _write_clients(folder: Path, pid: int) -> Path:
     for name in _CLIENTS:
         real = shlex.quote(shutil.which(name, path=_PATH) or name)
         client = folder / "bin" / name
-        client.write_text(
-            f'#!/bin/sh\n[ -n "$SLURMD_NODENAME" ] && exec {real} "$@"\nexec nsenter -t {pid} --net {real} "$@"\n'
-        )
+        enter = f"nsenter -t {pid} --net --uts"
+        client.write_text(f'#!/bin/sh\n[ -n "$SLURMD_NODENAME" ] && exec {real} "$@"\nexec {enter} {real} "$@"\n')
         client.chmod(0o755)
     return folder / "bin"
 
