@@ -80,8 +80,8 @@ def stored_training(description: Description) -> Training | None:
 def changed_past(old: Training, new: Training, clock: int, step: int) -> list[Difference]:
     """How the steps before `clock` would have differed under `new`. Of a schedule only the first change is given."""
     found = [change for change in differences(old.recipe, new.recipe) if change.is_under(*STEP_SETTINGS)]
-    skipped = [sorted({at for at in run.recipe.data.skip_steps if at <= step}) for run in (old, new)]
-    found += differences(*skipped, key="data.skip_steps")
+    old_skips, new_skips = (sorted({at for at in run.recipe.data.skip_steps if at <= step}) for run in (old, new))
+    found += differences(old_skips, new_skips, "data.skip_steps")
     found += differences(old.origin, new.origin, "parent")
     schedules = [Schedule(run.recipe, run.basis) for run in (old, new)]
     probes = _probes(schedules, [start for run in (old, new) for start, _ in run.mixes], old.first_clock, clock)
@@ -125,14 +125,19 @@ def _probes(schedules: Sequence[Schedule], mix_starts: Sequence[int], first: int
 
 
 def _changes_at(clock: int, old: Training, new: Training, before: Schedule, after: Schedule) -> Iterator[Difference]:
-    if not math.isclose(before.rate(clock), after.rate(clock), rel_tol=1e-9):
-        yield Difference("learning_rate", *(float(f"{schedule.rate(clock):.6g}") for schedule in (before, after)))
+    old_rate, new_rate = before.rate(clock), after.rate(clock)
+    if not math.isclose(old_rate, new_rate, rel_tol=1e-9):
+        yield Difference("learning_rate", float(f"{old_rate:.6g}"), float(f"{new_rate:.6g}"))
     if before.batch_size(clock) != after.batch_size(clock):
         yield Difference("batch", before.batch_size(clock), after.batch_size(clock))
-    mixes = [next(mix for start, mix in reversed(run.mixes) if start <= clock) for run in (old, new)]
-    old_shares, new_shares = (sorted((share.content, round(share.share, 12)) for share in mix) for mix in mixes)
-    if old_shares != new_shares:
-        shown = [
-            {f"{source} (tokens {content[:8]})": round(share, 6) for source, content, share in mix} for mix in mixes
-        ]
-        yield Difference("mix", *shown)
+    old_mix, new_mix = (next(mix for start, mix in reversed(run.mixes) if start <= clock) for run in (old, new))
+    if _by_content(old_mix) != _by_content(new_mix):
+        yield Difference("mix", _by_name(old_mix), _by_name(new_mix))
+
+
+def _by_content(mix: Sequence[Share]) -> list[tuple[str, float]]:
+    return sorted((content, round(share, 12)) for _, content, share in mix)
+
+
+def _by_name(mix: Sequence[Share]) -> dict[str, float]:
+    return {f"{source} (tokens {content[:8]})": round(share, 6) for source, content, share in mix}

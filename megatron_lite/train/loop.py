@@ -15,6 +15,7 @@ from megatron_lite.model.initial import initial_weights
 from megatron_lite.parallel.groups import connect
 from megatron_lite.recipe.compute import step_settings
 from megatron_lite.recipe.spec import Recipe
+from megatron_lite.settings import TensorRole
 from megatron_lite.train.announce import announce
 from megatron_lite.train.failures import first_error_only, warnings_once
 from megatron_lite.train.metrics import Reporter, Taken
@@ -165,7 +166,7 @@ class _Run:
         return stopping, pausing
 
     def _log(self) -> None:
-        head = "embedding" if self._model.architecture.tied_embeddings else "head"
+        head: TensorRole = "embedding" if self._model.architecture.tied_embeddings else "head"
         norms = {"head_norm": self._model.weight_norm((head,))}
         if self._plan.recipe.log.weight_norm:
             norms["weight_norm"] = self._model.weight_norm()

@@ -39,10 +39,9 @@ class Validator:
         self._batch_size = schedule.batch_stages[-1][1] if self._reads_on else schedule.batch_size(0)
         self._samples = validation.batches * self._batch_size
         count = (schedule.steps // self.every if self.every else 0) + 1
+        planned: dict[Part, int] = {"validation": count * self._samples, "test": self._samples}
         self._parts = {
-            part: loader
-            for part, planned in (("validation", count * self._samples), ("test", self._samples))
-            if self._samples and (loader := self._open_part(part, planned))
+            part: loader for part, samples in planned.items() if samples and (loader := self._open_part(part, samples))
         }
         named = validation.sets if self._samples else {}
         self._named = {name: self._open({name: source}, "all", self._samples, False) for name, source in named.items()}
