@@ -20,8 +20,14 @@ DEFAULT_GRACE = 300.0
 _SLURM_OPTIONS = ("partition", "account", "qos", "constraint", "nodelist", "exclude")
 _SLURM_ONLY = (*_SLURM_OPTIONS, "gres", "sbatch_flags")
 _KNOWN = ("submitter", "gpus", "cpus", "mem", "time", "grace", "retries", "resume", "echo", "nodes", *_SLURM_ONLY)
-# With these a task would not be the one job, on this cluster, that the engine can follow.
-_REFUSED_FLAGS = ("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--job-name", "-J", "--chdir", "-D")
+_REFUSED_FLAGS = {
+    **dict.fromkeys(
+        ("--array", "-a", "--clusters", "-M", "--wait", "-W", "--wrap", "--job-name", "-J", "--chdir", "-D"),
+        "which would hide the job from tapeflow",
+    ),
+    **dict.fromkeys(("--output", "-o", "--error", "-e"), "since a task's logs go to its folder"),
+    **dict.fromkeys(("--requeue", "--no-requeue"), "since .resume decides that"),
+}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
 
@@ -121,7 +127,7 @@ def _flags(text: str) -> list[str]:
         raise ValueError("flags with balanced quotes") from None
     for flag in flags:
         if (name := flag.partition("=")[0] if flag.startswith("--") else flag[:2]) in _REFUSED_FLAGS:
-            raise ValueError(f"flags other than {name}, which would hide the job from tapeflow")
+            raise ValueError(f"flags other than {name}, {_REFUSED_FLAGS[name]}")
     return flags
 
 

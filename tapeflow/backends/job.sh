@@ -21,8 +21,11 @@ stop() {
   stopped=1
   note stop "$(now)" "$1"
   for process in $(processes); do
-    # srun passes SIGUSR1 on to its tasks, but answers SIGTERM by killing them.
-    [[ $(cat "$process/comm") == srun ]] && signal=USR1 || signal=TERM
+    case $(cat "$process/comm") in # state/process.py gives the reasons
+    srun) signal=USR1 ;;
+    tee) signal=CONT ;;
+    *) signal=TERM ;;
+    esac
     kill -s $signal "${process#/proc/}"
   done 2>/dev/null
   while [[ -n $(processes) ]] && ((SECONDS < deadline)); do sleep 0.5; done

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tapeflow.backends.demand import Demand
 from tapeflow.backends.launcher import script_path
@@ -11,6 +11,8 @@ from tapeflow.state.squeue import cluster_name, job_name
 
 _TO_REQUEUE = 30  # seconds
 _LONGEST_LEAD = 65535
+# These say how to reach Slurm. Within a job, its other variables describe that job.
+_CLIENT_VARIABLES = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT")
 
 
 def require_slurm() -> str:
@@ -21,6 +23,14 @@ def require_slurm() -> str:
     if not (name := cluster_name()):
         raise TapeflowError("Slurm does not answer", hint="`scontrol show config` must work here.")
     return name
+
+
+def sbatch_environment(environment: Mapping[bytes, bytes]) -> Mapping[bytes, bytes]:
+    """Submitted from an allocation, a job would take that one's nodes, step and CPUs for its own."""
+    if b"SLURM_JOB_ID" not in environment:
+        return environment
+    inherited = {name for name in environment if name.startswith((b"SLURM_", b"SRUN_CPUS_"))} - {*_CLIENT_VARIABLES}
+    return {name: value for name, value in environment.items() if name not in inherited}
 
 
 def sbatch_arguments(

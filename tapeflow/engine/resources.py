@@ -152,6 +152,9 @@ def _usable_gpus(given: str | None) -> tuple[list[str], int]:
         raise TapeflowError(f"--gpus is '{given}'", hint="Give a count, such as 4, or a list, such as 0,2.")
     if inherited is not None and not set(chosen) <= set(visible):
         raise TapeflowError(f"--gpus {given} goes beyond CUDA_VISIBLE_DEVICES={inherited}", hint="Change or unset one.")
+    # Given a number that no GPU has, a program sees none, and may quietly use the CPU.
+    if visible and any(name.isdecimal() and name not in visible for name in chosen):
+        raise TapeflowError(f"--gpus {given} goes beyond the GPUs that nvidia-smi lists: {','.join(visible)}")
     return chosen, count
 
 

@@ -150,8 +150,11 @@ class _Engine:
 
     def _consider(self, node: Node) -> None:
         has_a_past = node in self._settled or self._work.assessments[node.key].state != "pending"
-        if node in self._watches:
+        if watch := self._watches.get(node):
             self._followers.expect(node)
+            attempt = watch.attempt
+            if (attempt.started or attempt.job) and not self._store.is_current(node, attempt.claim.token):
+                self._say_once(f"{node.key} has changed since it began, and will be stale. `tapeflow cancel` ends it.")
         elif has_a_past and self._store.recheck(node).state == "done":
             self._succeed(node, events.Skipped(node.key))
         else:
@@ -163,10 +166,18 @@ class _Engine:
         absent = self._work.forks.absent(node)
         if hopeless := [path for path, parent in absent.items() if parent not in self._frontier.undecided]:
             self._fail(node, f"its parent has ended without making {short_path(hopeless[0])}")
-        elif (absent and not self._work.options.detach) or self._has_readers(node):
+        elif self._awaits(node, absent) or self._has_readers(node):
             self._put_off[node] = time.monotonic() + _LOOK_AGAIN
         else:
             self._ready.add(node, self._machine.need_of(self._work.demands[node]))
+
+    def _awaits(self, node: Node, absent: Collection[str]) -> bool:
+        """The path is shown, since one that is misspelt or already removed fails only at the parent's end."""
+        if self._work.options.detach:
+            return False
+        for path in absent:
+            self._say_once(f"{node.key} waits for {short_path(path)}")
+        return bool(absent)
 
     def _has_readers(self, node: Node) -> bool:
         """Whether starting afresh would take the node's folder from under a task that runs."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from tapeflow.backends.demand import Demand
 from tapeflow.backends.launcher import Launcher, script_path
 from tapeflow.backends.script import SUBMITTER_FILE, write_scripts
-from tapeflow.backends.slurm import require_slurm, sbatch_arguments
+from tapeflow.backends.slurm import require_slurm, sbatch_arguments, sbatch_environment
 from tapeflow.backends.submitter import action_of
 from tapeflow.engine.events import Emit, Notice
 from tapeflow.engine.forks import KEEP_FILE
@@ -84,7 +84,8 @@ class Starter:
         folder, outputs = self._store.folder(node), node.task.outputs.values()
         if demand.on_slurm:
             arguments = sbatch_arguments(node.key, token, journal, folder, outputs, demand, after)
-            return Launcher([self._bash, script_path("submit.sh"), journal, *arguments], self._environment)
+            command = [self._bash, script_path("submit.sh"), journal, *arguments]
+            return Launcher(command, sbatch_environment(self._environment))
         script = SCRIPT_FILE if action_of(self._store.graph.workflow, demand.submitter) is None else SUBMITTER_FILE
         command = [self._bash, script_path("local.sh"), journal, folder, script, *outputs]
         return Launcher(command, {**self._environment, TOKEN_VARIABLE.encode(): token.encode()}, share.leases)

@@ -21,8 +21,13 @@ def is_local(attempt: Attempt) -> bool:
 
 def request_stop(attempt: Attempt, verdict: str) -> None:
     """Tell a local attempt to stop, once. The note comes first, so that no exit status can pass for a success."""
-    if not attempt.stop:
+    if attempt.stop:
+        return
+    try:
         note(attempt, f"stop {time.time():.3f} {verdict}")
+    except OSError:  # its folder is gone or its disk has failed, so it has nowhere to save
+        kill_attempt(attempt.claim.token)
+    else:
         ask_to_stop(attempt.claim.token, attempt.claim.launcher)
 
 

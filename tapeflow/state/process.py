@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 # Holds the attempt's token. Unlike a process group, it survives torchrun's new sessions and the death of a parent.
 TOKEN_VARIABLE = "TAPEFLOW_ATTEMPT"
+# By program, what asks it to stop in place of SIGTERM; backends/job.sh has the same list. srun passes SIGUSR1 on to
+# its tasks, but answers SIGTERM by killing them. tee ends with its input, and its death would break a saver's pipe.
+_OTHER_SIGNALS = {"srun": signal.SIGUSR1, "tee": signal.SIGCONT}
 
 
 class Process(msgspec.Struct, frozen=True, gc=False):
@@ -78,9 +81,8 @@ def ask_to_stop(token: str, launcher: Process) -> None:
     for process in processes_of(token):
         with suppress(psutil.Error, ProcessLookupError):
             groups[process] = os.getpgid(process.pid)
-            # srun passes SIGUSR1 on to its tasks, but answers SIGTERM by killing them.
-            signals[process] = signal.SIGUSR1 if process.name() == "srun" else signal.SIGTERM
-    if launcher.pid in groups.values() and signal.SIGUSR1 not in signals.values():
+            signals[process] = _OTHER_SIGNALS.get(process.name(), signal.SIGTERM)
+    if launcher.pid in groups.values() and set(signals.values()) == {signal.SIGTERM}:
         with suppress(ProcessLookupError):
             os.killpg(launcher.pid, signal.SIGTERM)  # this reaches even a child that was born since the search
         signals = {process: number for process, number in signals.items() if groups[process] != launcher.pid}

@@ -33,6 +33,13 @@ def test_all_mistakes_are_reported_at_once_with_their_place(live):
     assert text.count("workflow.tape:2:") == 7 and ".gpus is 'two', but must be a whole number" in text
 
 
+@pytest.mark.parametrize(("flags", "why"), [("-o my.log", "logs go"), ("--exclusive --requeue", ".resume decides")])
+def test_a_flag_that_the_engine_would_override_is_refused(live, flags, why):
+    with pytest.raises(TapeflowError) as raised:
+        read(live, f'.submitter=slurm .sbatch_flags="{flags}"')
+    assert why in raised.value.render()
+
+
 def test_an_empty_value_is_no_value(live):
     demand, warnings = read(live, '.gpus="" .mem="" .time="" .partition=""')
     assert (demand.declared, demand.time, warnings) == (False, 0, [])

@@ -8,6 +8,7 @@ import sys
 
 from tapeflow.state.attempt import all_attempts
 from tests.support.running import wait_until
+from tests.support.workflows import TAPEFLOW
 
 ON_SLURM = ("--submitter", "slurm")
 CHAIN = """
@@ -77,7 +78,7 @@ def test_a_task_saves_before_its_limit_and_is_requeued_until_done(live, slurm):
     project = live("""
         task T > out :: .submitter=slurm .resume=true .time=3s .nodelist=node1 {
           if [[ ${SLURM_RESTART_COUNT:-0} -lt 2 ]]; then
-            setsid bash -c 'trap "sleep 1; echo saved >> steps; exit" TERM; sleep 1000 & wait'
+            setsid bash -c 'trap "sleep 1; echo saved; exit" TERM; sleep 1000 & wait' | tee -a steps
           fi
           cp steps $out
         }""")
@@ -147,3 +148,9 @@ def test_the_ways_to_end_are_told_apart(live, slurm):
         "Preempted": "preempted",
         "Stranded": "node failure",
     }
+
+
+def test_a_job_inherits_nothing_from_the_allocation_that_submits_it(live, slurm):
+    project = live("task T :: .nodes=2 { say ${SLURM_STEP_ID-none} ${SLURM_MEM_PER_NODE-none}; srun true }")
+    slurm("srun", "--mem=1G", "--chdir", str(project.folder), TAPEFLOW, "run", "workflow.tape", "-O", "out", *ON_SLURM)
+    assert project.log() == ["none none"]

@@ -1,3 +1,4 @@
+import shutil
 import signal
 from collections import Counter
 
@@ -13,11 +14,12 @@ task A > out :: word=@ { say begin $word; await go; echo $word > $out; say end $
 task B < a=$out@A > out { cat $a > $out }
 """
 
-# Like a trainer, the worker has a session of its own and takes a while to save.
+# Like a trainer, the worker has a session of its own, takes a while to save, and prints meanwhile.
 TRAINER = """
 task T > out :: .resume=true .retries=3 {
   if [[ ! -e saved ]]; then
-    setsid bash -c 'trap "say saving; await saved; touch saved; exit" TERM; say training; sleep 1000 & wait'
+    setsid bash -c 'trap "say saving; await saved; echo; touch saved; exit" TERM
+      until [[ -e printed ]]; do sleep 0.02; done; say training; sleep 1000 & wait' | tee printed
   fi
   touch $out
 }
@@ -39,6 +41,7 @@ def test_the_next_engine_adopts_a_running_task(live):
     project.see("adopted")
     project.allow("go")
     assert (engine.wait(), project.log(), project.read("B")) == (0, ["begin one", "end one"], "one\n")
+    assert "has changed" not in project.said()
 
 
 def test_work_that_ends_with_no_engine_is_kept(live):
@@ -56,6 +59,7 @@ def test_an_adopted_task_from_before_an_edit_does_not_pass_for_fresh(live, flags
     kill_engine(project)
     engine = project.engine("--set", "word=two", *flags)
     project.see("adopted")
+    project.see("has changed since it began")
     project.allow("go")
     assert (engine.wait(), project.read("A")) == (status, word)
     assert (project.out / "B").exists() == (status == 0)
@@ -116,6 +120,15 @@ def test_a_second_interrupt_kills_at_once(live):
     engine.send_signal(signal.SIGINT)
     project.hear("saving")
     engine.send_signal(signal.SIGINT)
+    assert engine.wait() == 130 and not project.processes()
+
+
+def test_an_interrupt_stops_a_task_whose_output_folder_was_removed(live):
+    project = live(CHAIN)
+    engine = project.engine()
+    project.hear("begin one")
+    shutil.rmtree(project.out)
+    engine.terminate()
     assert engine.wait() == 130 and not project.processes()
 
 

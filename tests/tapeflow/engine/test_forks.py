@@ -67,6 +67,7 @@ def test_a_fork_that_is_added_later_protects_its_checkpoint(live):
     second = project.engine("-j", "2")
     keep = project.out / "Parent/Baseline.baseline/tapeflow_keep.txt"
     wait_until(lambda: keep.exists() and "step2" in keep.read_text())
+    project.see("Fork/Baseline.baseline waits for out/Parent/Baseline.baseline/checkpoints/step2")
     project.allow("one")
     project.hear("below")
     project.allow("three")

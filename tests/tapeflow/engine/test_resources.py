@@ -114,6 +114,9 @@ def test_gpus_are_found_by_nvidia_smi(live, monkeypatch):
     project = live("task T :: .gpus=2 { say $CUDA_VISIBLE_DEVICES }")
     project.write("bin/nvidia-smi", "#!/bin/sh\nprintf '90\\n91\\n'\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{project.folder}/bin:{os.environ['PATH']}")
+    for too_many in ("3", "90,92"):
+        refused = project("run", "--gpus", too_many)
+        assert refused.status == 2 and "nvidia-smi lists: 90,91" in refused.err
     project("run")
     assert project.log() == ["90,91"]
 

@@ -101,16 +101,18 @@ def test_a_missing_output_is_a_failure(live):
     assert result.status == 1 and "sub/file was not created" in result.err
 
 
-def test_retries_back_off_and_start_from_an_empty_folder(live):
+def test_retries_back_off_and_start_from_an_empty_folder(live, monkeypatch):
+    monkeypatch.setattr("tapeflow.engine.run._FIRST_BACK_OFF", 0.2)
     project = live("task T > out :: .retries=2 { say try; echo x >> $out; (( $(wc -l < ../../../log) == 3 )) }")
     result = project("run")
     assert (result.status, project.read("T")) == (0, "x\n")
-    assert "retry 1 of 2 in 1.0s" in result.err and "retry 2 of 2 in 2.0s" in result.err
+    assert "retry 1 of 2 in 0.2s" in result.err and "retry 2 of 2 in 0.4s" in result.err
 
 
 def test_retries_run_out(live):
     project = live("task T :: .retries=1 { say try; false }")
-    assert (project("run").status, project.log()) == (1, ["try", "try"])
+    result = project("run")
+    assert (result.status, project.log()) == (1, ["try", "try"]) and "retry 1 of 1 in 1.0s" in result.err
 
 
 RESUMING = "global { rate=1 }\ntask T > out :: rate=@ .resume=true { echo $rate >> $out; (( $(wc -l < $out) == 2 )) }"
