@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,7 +59,7 @@ class Layers:
     def put(self, holder: Any, key: Key, value: Any, origin: Origin) -> None:
         """Tables merge key by key. Anything else, lists included, is replaced."""
         name = key[-1]
-        present = holder[name] if isinstance(holder, list) else holder.get(name)
+        present = holder.get(name) if isinstance(holder, dict) else holder[name]
         self.origins[key] = origin
         if isinstance(value, dict) and isinstance(present, dict):
             for inner, item in value.items():
@@ -96,14 +97,12 @@ def add_file(layers: Layers, file: Path, children: tuple[Path, ...] = ()) -> Non
         return  # A base that two bases share would, read again, undo what the first of them changed.
     layers.files.add(file.resolve())
     origin = Origin(read_text(file), file)
-    try:
-        tree = tomllib.loads(origin.text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{file} is not valid TOML: {error}. Text, durations included, goes in quotes.") from None
-    if tree.get("version", RECIPE_VERSION) != RECIPE_VERSION:
+    tree = _parsed(origin)
+    if (version := tree.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
+        advice = "Upgrade tapeflow." if isinstance(version, int) else "Write a whole number, with no quotes."
         raise UserError(
             f"{origin.locate(('version',))}: this release reads recipes of version {RECIPE_VERSION}, "
-            f"not {tree['version']!r}. Upgrade tapeflow."
+            f"not {version!r}. {advice}"
         )
     bases = tree.pop("extends", [])
     for base in bases if isinstance(bases, list) else [bases]:
@@ -112,6 +111,21 @@ def add_file(layers: Layers, file: Path, children: tuple[Path, ...] = ()) -> Non
             raise UserError(f"{origin.locate(('extends',))}: there is no file {path}. Paths start from this file.")
         add_file(layers, path, (*children, file.resolve()))
     layers.add({"name": file.stem} | tree, origin)
+
+
+def _parsed(origin: Origin) -> Tree:
+    try:
+        tree = tomllib.loads(origin.text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # Pasted from a web page or a word processor, and hard to see.
+        pasted = re.search(r"^[^#\n]*([\xa0\u2018\u2019\u201c\u201d])", origin.text, re.MULTILINE)
+        advice = "Text, durations included, goes in quotes."
+        if pasted:
+            advice = f"Replace each {unicodedata.name(pasted[1]).lower()} with a plain one."
+        raise UserError(f"{origin.file} is not valid TOML: {error}. {advice}") from None
+    if not origin.text.strip():
+        raise UserError(f"{origin.file} is empty. Is it the file that you meant?")
+    return tree
 
 
 def _add_override(layers: Layers, override: str) -> None:
@@ -136,7 +150,7 @@ def _add_override(layers: Layers, override: str) -> None:
         else:
             if isinstance(holder, dict) and name not in holder:
                 layers.put(holder, key, {}, origin)
-            holder = holder[key[-1]]
+            holder = holder[int(name)] if isinstance(holder, list) else holder[name]
 
 
 def _override_value(text: str) -> Any:

@@ -178,7 +178,7 @@ class _Reader:
         for name in table:
             if name not in fields:
                 raise _mistake(self.layers, (*key, name), f"there is no such key. {suggest(name, fields)}")
-        if _is_in_source(key) and "path" not in table and self.root:
+        if _is_in_source(key) and table.get("path") in (None, []) and self.root:
             table = table | {"path": os.path.join(self.root, str(key[-1]))}
         values = {
             name: self.read(value, fields[name].type, (*key, name))

@@ -82,6 +82,11 @@ def test_a_written_recipe_reads_back_and_its_root_can_still_move(tmp_path):
     assert load_recipe(copy, ["data.root=/elsewhere"]) == load_recipe(SAMPLE, ["data.root=/elsewhere"])
 
 
+def test_a_recipe_written_without_a_root_can_be_given_one(tmp_path):
+    copy = write(tmp_path / "copy.toml", recipe_toml(load_recipe(SAMPLE, ["data.root="])))
+    assert load_recipe(copy, ["data.root=/r"]).sources["web"].paths == ("/r/web",)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_files_as_windows_saves_them(tmp_path, encoding):
     (tmp_path / "recipe.toml").write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
@@ -105,6 +110,10 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         ("rope_theta = 1e4", "heads = 0", r"heads"),
         ("rope_theta = 1e4", "family = 'gemma'", r":8: model.family: the preset olmo2-50K is of the family olmo2"),
         ("rope_theta", "rope_thta", r":8: model.rope_thta: .*Did you mean 'rope_theta'"),
+        ("version = 1", "version = '1'", r":1: .*with no quotes"),
+        ("version = 1", "version =\xa01", r"line 1.*no-break space"),
+        ('"2xC"', "\u201c2xC\u201d", r"line 2.*quotation mark"),
+        pytest.param(SAMPLE.read_text(), "", "is empty", id="empty"),
         ("version = 1", "version = 2", r":1: .*Upgrade"),
         ("version = 1", "extends = 'recipe.toml'", r"leads back"),
         ("version = 1", "extends = 'gone.toml'", r":1: there is no file"),
