@@ -7,7 +7,7 @@ from megatron_lite.errors import UserError
 
 
 def paths_by_name(words: Iterable[str]) -> dict[str, list[str]]:
-    """Without `NAME=`, the name is that of the file, less its endings. Only a name that is written out can be shared."""
+    """Without `NAME=`, the name is that of the file, less its endings. Only a written name can be shared."""
     paths: dict[str, list[str]] = {}
     guessed = set()
     for word in words:

@@ -63,7 +63,7 @@ def _repeats(run: Run) -> Iterator[str]:
 def _group_shares(run: Run) -> Iterator[str]:
     for window in run.windows(run.schedule.steps):
         shares, sources = normalise(window.weights), run.recipe.sources
-        for group, target in run.recipe.mix[window.index].targets.items():
+        for group, target in run.recipe.mix[window.stage].targets.items():
             share = sum(share for name, share in shares.items() if name in sources and sources[name].group == group)
             if abs(share - target) > _MISSED_SHARE * target:
                 yield f"the group '{group}' gets {share:.1%} of the mix, against a target of {target:.1%}."

@@ -38,7 +38,7 @@ class Size(NamedTuple):
 class Window(NamedTuple):
     """The part of a mix stage that a run goes through."""
 
-    index: int
+    stage: int
     first: int
     stop: int
     weights: dict[str, float]

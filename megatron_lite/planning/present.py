@@ -92,7 +92,7 @@ def plot_schedules(path: Path, runs: Sequence[Run]) -> None:
 def _palette() -> Sequence[tuple[float, ...]]:
     import matplotlib
 
-    return list(matplotlib.colormaps["tab20"].colors)
+    return [matplotlib.colormaps["tab20"](index) for index in range(_SOURCES_NAMED + 1)]
 
 
 def _origin(run: Run) -> int:
