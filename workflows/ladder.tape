@@ -25,14 +25,16 @@ global {
 plan ladder { reach Results }
 
 task Recipe
-    < base=ladder/data.toml
+    < base=ladder/data.toml tokens=@
     > recipe=recipe.toml
-    :: size=@ length=@ seq_length=@ micro_batch=@ decay=@ precision=@ seed=@
+    :: size=@ length=@ seq_length=@ micro_batch=@ decay=@ precision=@ seed=@ gpus=@ nodes=@ gpu_memory=@
 {
-    megatron-lite ladder "$size" --length "$length" --seq-length "$seq_length" ${micro_batch:+--micro-batch "$micro_batch"} \
-        --decay "$decay" --recipe "$base" > rung.toml
-    megatron-lite preflight rung.toml --show-recipe \
-        --set compute.precision="$precision" --set seed="$seed" --set data.seed="$seed" > "$recipe"
+    megatron-lite ladder "$size" --length "$length" --seq-length "$seq_length" \
+        ${micro_batch:+--micro-batch "$micro_batch"} --decay "$decay" --recipe "$base" > rung.toml
+    rung=(rung.toml --set compute.precision="$precision" --set seed="$seed" --set data.seed="$seed") layout=()
+    [[ $gpus == 0 ]] || layout=(--gpus $((gpus * ${nodes:-1})) --gpu-memory "$gpu_memory")
+    megatron-lite preflight "${rung[@]}" --set data.root="$tokens" "${layout[@]}" --strict
+    megatron-lite preflight "${rung[@]}" --set data.root=/unset --show-recipe > "$recipe"
 }
 
 task Rung calls Train
@@ -41,7 +43,7 @@ task Rung calls Train
 
 task Evaluate calls Score
     < weights=$checkpoints@Rung held_out=@ > scores=scores.json
-    :: held_out_sets=web eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
+    :: held_out_sets=web eval_flags=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results < scores=@Evaluate[Size:*,Length:*] > table=table.txt curve=curve.svg :: .echo=true {
     megatron-lite ladder --fit web $scores --plot "$curve" | tee "$table"

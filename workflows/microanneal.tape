@@ -3,16 +3,16 @@
 #   tapeflow run microanneal.tape                                     a tiny model on made-up text
 #   tapeflow run microanneal.tape -C microanneal/published.tconf      from a checkpoint of OLMo 2 7B
 #
-# The anneals start from the checkpoint `fork` while the parent trains on.
+# The anneals start from the checkpoint `handoff` while the parent trains on.
 
 import common/tasks.tape
 
 global {
     ducttape_output=out-microanneal
-    recipes=laptop
+    scale=laptop
     parent=$checkpoints@Pretrain
-    fork=iter_0000200
-    # Each is a source in anneal.toml. The first is the control.
+    handoff=iter_0000200
+    # Each is a file, prefix or folder in `tokens`. The first is the control.
     candidate=(Candidate: control maths more_web)
     seed=(Repeat: 1 2 3)
 
@@ -27,27 +27,32 @@ plan microanneal { reach Results }
 
 plan averages { reach Average via (Candidate: *) }
 
-task ParentRecipe < folder=microanneal > recipe=recipe.toml :: recipes=@ {
-    megatron-lite preflight "$folder/$recipes/parent.toml" --show-recipe > "$recipe"
-}
+task ParentRecipe calls Resolve
+    < recipes=microanneal tokens=@ > recipe=recipe.toml plot=schedules.svg
+    :: phase=parent scale=@ handoff="" gpus=@ nodes=@ gpu_memory=@
 
 task Pretrain calls Train
     < recipe=@ParentRecipe tokens=@ tokenizer=@ > checkpoints
     :: .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
-task Recipe < folder=microanneal tokens=@ > recipe=recipe.toml :: recipes=@ candidate=@ seed=@ {
-    arm=("$folder/$recipes/anneal.toml" --set sources.candidate.path="$candidate" --set data.seed="$seed")
-    megatron-lite preflight "${arm[@]}" --set data.root="$tokens" --strict
-    megatron-lite preflight "${arm[@]}" --show-recipe > "$recipe"
+task Recipe
+    < recipes=microanneal tokens=@ > recipe=recipe.toml
+    :: scale=@ candidate=@ seed=@ handoff=@ gpus=@ nodes=@ gpu_memory=@
+{
+    arm=("$recipes/$scale/anneal.toml" --set sources.candidate.path="$candidate" --set data.seed="$seed") layout=()
+    arm+=(--set parent.step=$((10#${handoff#iter_})))
+    [[ $gpus == 0 ]] || layout=(--gpus $((gpus * ${nodes:-1})) --gpu-memory "$gpu_memory")
+    megatron-lite preflight "${arm[@]}" --set data.root="$tokens" "${layout[@]}" --strict
+    megatron-lite preflight "${arm[@]}" --set data.root=/unset --show-recipe > "$recipe"
 }
 
 task Anneal calls Continue
     < recipe=@Recipe parent=@ tokens=@ tokenizer=@ > checkpoints
-    :: .await_parent=$fork .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
+    :: .await_parent=$handoff .resume=true .gpus=@ .cpus=@ .mem=@ .submitter=@ .nodes=@ .partition=@ .time=@
 
 task Evaluate calls Score
     < weights=$checkpoints@Anneal held_out=@ > scores=scores.json
-    :: held_out_sets="web maths" eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
+    :: held_out_sets="web maths" eval_flags=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare
     < scores=@Evaluate[Candidate:*,Repeat:*] > table=table.txt

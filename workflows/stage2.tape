@@ -7,9 +7,8 @@ import common/tasks.tape
 
 global {
     ducttape_output=out-stage2
-    stage1_recipe=laptop/stage1.toml
-    stage2_recipe=laptop/stage2.toml
-    # Stage 2 starts as soon as this checkpoint exists.
+    scale=laptop
+    # Stage 2 starts from this checkpoint, as soon as it exists.
     handoff=iter_0000200
     stage1=$checkpoints@Stage1
 
@@ -22,14 +21,9 @@ global {
 
 plan stage2 { reach Results }
 
-task Recipe
-    < recipes=stage2 tokens=@
-    > recipe=recipe.toml plot=schedules.svg
-    :: file=(Stage: 1=$stage1_recipe 2=$stage2_recipe)
-{
-    megatron-lite preflight "$recipes/$file" --set data.root="$tokens" --strict --plot "$plot"
-    megatron-lite preflight "$recipes/$file" --show-recipe > "$recipe"
-}
+task Recipe calls Resolve
+    < recipes=stage2 tokens=@ > recipe=recipe.toml plot=schedules.svg
+    :: phase=(Stage: 1=stage1 2=stage2) handoff=(Stage: 1="" 2=$handoff) scale=@ gpus=@ nodes=@ gpu_memory=@
 
 task Stage1 calls Train
     < recipe=@Recipe[Stage:1] tokens=@ tokenizer=@ > checkpoints
@@ -41,6 +35,6 @@ task Stage2 calls Continue
 
 task Evaluate calls Score
     < weights=(Model: stage1=$stage1 stage2=$checkpoints@Stage2) held_out=@ > scores=scores.json
-    :: held_out_sets="web maths code" eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
+    :: held_out_sets="web maths code" eval_flags=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare < scores=@Evaluate[Model:*] > table=table.txt :: .echo=true names="stage1 stage2"

@@ -33,15 +33,10 @@ global {
 
 plan tootsie { reach Results }
 
-# Each phase gets its recipe as one file, so that editing a later phase leaves the earlier ones done.
-task Recipe
-    < recipes=tootsie tokens=@
-    > recipe=recipe.toml plot=schedules.svg
-    :: scale=@ phase=(Phase: kestrel ocelot jellyfish cooldown dessert dessert_pooled phoenix starling deeper_starling)
-{
-    megatron-lite preflight "$recipes/$scale/$phase.toml" --set data.root="$tokens" --strict --plot "$plot"
-    megatron-lite preflight "$recipes/$scale/$phase.toml" --show-recipe > "$recipe"
-}
+task Recipe calls Resolve
+    < recipes=tootsie tokens=@ > recipe=recipe.toml plot=schedules.svg
+    :: phase=(Phase: kestrel ocelot jellyfish cooldown dessert dessert_pooled phoenix starling deeper_starling)
+    :: scale=@ handoff="" gpus=@ nodes=@ gpu_memory=@
 
 task Kestrel calls Train
     < recipe=@Recipe[Phase:kestrel] tokens=@ tokenizer=@ > checkpoints
@@ -85,7 +80,7 @@ task Evaluate calls Score
         deeper_starling=$checkpoints@DeeperStarling
     )
     < held_out=@ > scores=scores.json
-    :: held_out_sets=@ eval_seq_length=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
+    :: held_out_sets=@ eval_flags=@ .gpus=$eval_gpus .mem=@ .submitter=@ .partition=@ .time=@
 
 task Results calls Compare
     < scores=@Evaluate[Model:*] > table=table.txt

@@ -58,6 +58,7 @@ def test_microanneals_fork_from_a_run_that_keeps_one_checkpoint(tmp_path):
     kept = [folder.name for folder in checkpoint_folders(out / "Pretrain/Baseline.baseline/checkpoints")]
     assert kept == ["iter_0000200", "iter_0000400"]
     assert read_description(out / "Anneal/Candidate.maths/checkpoints").lineage[-1].step == 200
+    assert read_description(out / "Average/Candidate.maths/model").architecture.hidden_size == 32
     found = verdicts(out / "Results/Baseline.baseline/table.txt")
     assert (found["maths", "maths"], found["maths", "more_web"]) == ("better", "no clear effect")
 
@@ -65,8 +66,8 @@ def test_microanneals_fork_from_a_run_that_keeps_one_checkpoint(tmp_path):
 @pytest.mark.slow
 def test_stage2(tmp_path):
     run("tapeflow", "init", tmp_path, "stage2")
-    run("tapeflow", "run", "stage2.tape", cwd=tmp_path)
-    assert read_description(tmp_path / "out-stage2/Stage2/Baseline.baseline/checkpoints").step == 360
+    run("tapeflow", "run", "stage2.tape", "--set", "handoff=iter_0000100", cwd=tmp_path)
+    assert read_description(tmp_path / "out-stage2/Stage2/Baseline.baseline/checkpoints").step == 100 + 160
     assert verdicts(tmp_path / "out-stage2/Results/Baseline.baseline/table.txt")["maths", "stage2"] == "better"
 
 
@@ -76,6 +77,12 @@ def test_tootsie(tmp_path):
     run("tapeflow", "run", "tootsie.tape", cwd=tmp_path)
     last = read_description(tmp_path / "out-tootsie/DeeperStarling/Baseline.baseline/checkpoints")
     assert [*(ancestor.step for ancestor in last.lineage), last.step] == [300, 360, 440, 600, 680, 720]
+
+    edited = tmp_path / "tootsie/laptop/deeper_starling.toml"
+    edited.write_text(edited.read_text().replace("40 steps", "41 steps"))
+    run("tapeflow", "run", "tootsie.tape", "Recipe", "--yes", cwd=tmp_path)
+    rows = json.loads(run("tapeflow", "status", "tootsie.tape", "--json", cwd=tmp_path))
+    assert {row["task"] for row in rows if row["state"] != "done"} == {"DeeperStarling", "Evaluate", "Results"}
 
 
 @pytest.mark.slow
@@ -90,6 +97,17 @@ def test_ladder(tmp_path):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.parent.name}/{config.name}")
 def test_every_config_is_sound(config):
     assert "0 errors" in run("tapeflow", "check", config.parent.with_suffix(".tape"), "-C", config, "--set", "tokens=/")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tootsie", "ladder", "stage2", "microanneal"])
+def test_the_published_scale_passes_preflight_on_its_nodes(tmp_path, name):
+    run("tapeflow", "init", tmp_path, name)
+    (tmp_path / "absent").mkdir()
+    flags = ["-C", f"{name}/published.tconf", "--set", f"tokens={tmp_path}/absent"]
+    run("tapeflow", "run", f"{name}.tape", "Recipe", *flags, cwd=tmp_path)
+    written = [path.read_text() for path in tmp_path.glob("out-*/Recipe/*/recipe.toml")]
+    assert written and not any("/data/" in text for text in written)
 
 
 def test_init_overwrites_nothing_that_was_edited(tmp_path):

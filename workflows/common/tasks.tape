@@ -1,7 +1,8 @@
 # What the four published recipes share.
 
 global {
-    eval_seq_length=32
+    # More for `eval`, such as --ema or --task NAME.
+    eval_flags="--seq-length 32"
 
     # Where the model's work runs. With no GPUs each task keeps to one thread, and several run side by side.
     gpus=0
@@ -12,6 +13,8 @@ global {
     nodes=""
     partition=""
     time=""
+    # For preflight, in GB.
+    gpu_memory=80
 }
 
 task ToyCorpus
@@ -20,6 +23,17 @@ task ToyCorpus
     :: toy_tokens=@ toy_sources=@
 {
     python3 "$generate" "$tokens" "$toy_tokens" $toy_sources
+}
+
+# Checks a recipe before any job is queued, and writes it as one file: editing another recipe leaves its run done.
+# So too it leaves `data.root` to the training task: a file that names an input changes with all that its task read.
+# `handoff` is the name of the parent's checkpoint, unless the recipe states the step.
+func Resolve < recipes tokens > recipe plot :: scale phase handoff gpus nodes gpu_memory {
+    chosen=("$recipes/$scale/$phase.toml") layout=()
+    [[ -z $handoff ]] || chosen+=(--set parent.step=$((10#${handoff#iter_})))
+    [[ $gpus == 0 ]] || layout=(--gpus $((gpus * ${nodes:-1})) --gpu-memory "$gpu_memory")
+    megatron-lite preflight "${chosen[@]}" --set data.root="$tokens" "${layout[@]}" --strict --plot "$plot"
+    megatron-lite preflight "${chosen[@]}" --set data.root=/unset --show-recipe > "$recipe"
 }
 
 func Train < recipe tokens tokenizer > checkpoints {
@@ -38,11 +52,11 @@ func Continue < recipe parent tokens tokenizer > checkpoints {
 }
 
 # Each set is a file NAME.jsonl in the folder held_out.
-func Score < weights held_out > scores :: held_out_sets eval_seq_length {
+func Score < weights held_out > scores :: held_out_sets eval_flags {
     [[ $gpus != 0 ]] || export OMP_NUM_THREADS=1
     sets=()
     for name in $held_out_sets; do sets+=(--text "$name=$held_out/$name.jsonl"); done
-    megatron-lite eval "$weights" "${sets[@]}" --seq-length "$eval_seq_length" --to "$scores"
+    megatron-lite eval "$weights" "${sets[@]}" $eval_flags --to "$scores"
 }
 
 # The first name is the control. With more scores than names, each name takes a run of repeats.

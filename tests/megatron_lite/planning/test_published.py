@@ -18,8 +18,8 @@ def golden(name):
     return json.loads((GOLDEN / f"recipes/{name}.json").read_text())
 
 
-def played(*parts):
-    return play_through([WORKFLOWS.joinpath(*parts).with_suffix(".toml")])[-1]
+def played(workflow, recipe, *overrides):
+    return play_through([WORKFLOWS / workflow / f"{recipe}.toml"], overrides)[-1]
 
 
 def by_our_names(table):
@@ -67,7 +67,7 @@ def test_two_stages():
 
 def test_microanneal_inherits_the_rate_at_the_fork():
     *_, anneal, parent = golden("olmo_lr")["cases"]
-    run = played("microanneal", "anneal")
+    run = played("microanneal", "anneal", "parent.step=928646")
     assert_rates(run.parent.run, [(tokens // (1024 * 4096), rate) for tokens, rate in parent["lr"]], shift=-1)
     # The original's peak was typed by hand, from an earlier step.
     scale = parent["lr"][-1][1] / anneal["inputs"]["peak_lr"]
