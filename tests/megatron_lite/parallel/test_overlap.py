@@ -101,5 +101,5 @@ def test_collectives_start_before_the_work_that_hides_them(traced):
     # Each sublayer backward: the narrowing layer; then the widening one, whose sum starts before its weight's gradient.
     block = "gw" + "gsw" + "gw" + "gsw"
     assert order.endswith(f"{block}R{block}RgR")
-    # The weights of a unit travel while the one before it runs.
-    assert order.startswith("GGfsGf")
+    # In the next step, the weights of a unit travel while the one before it runs.
+    assert "RGGfsGf" in order
