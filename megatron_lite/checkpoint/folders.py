@@ -26,9 +26,13 @@ def folder_name(step: int | None) -> str:
     return RELEASE if step is None else f"iter_{step:07d}"
 
 
+def is_checkpoint_name(name: str) -> bool:
+    return bool(_CHECKPOINT_NAME.fullmatch(name))
+
+
 def checkpoint_folders(root: Path) -> list[Path]:
     """The folders that have a checkpoint's name, whoever wrote them."""
-    return sorted(path for path in root.glob("*") if _CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir())
+    return sorted(path for path in root.glob("*") if is_checkpoint_name(path.name) and path.is_dir())
 
 
 def saved_checkpoints(root: Path) -> dict[Path, Manifest]:
@@ -60,7 +64,7 @@ def format_of(folder: Path) -> Format | None:
         return "megatron-llm"
     if (folder / CONFIG).exists() and not ((folder / MANIFEST).exists() and any(folder.glob("shard_*"))):
         return "huggingface"
-    return "megatron-lite" if (folder / MANIFEST).exists() or _CHECKPOINT_NAME.fullmatch(folder.name) else None
+    return "megatron-lite" if (folder / MANIFEST).exists() or is_checkpoint_name(folder.name) else None
 
 
 def locate(name: str | Path, step: int | None = None) -> tuple[Path, Format]:

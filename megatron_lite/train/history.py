@@ -34,7 +34,12 @@ CHANGEABLE = frozenset(
         for field in table.__struct_fields__
     }
 )
-_HARMLESS = ("optimizer.max_skipped", "model.family", "model.max_positions")
+_HARMLESS = (
+    "optimizer.max_skipped",
+    *(f"{table}.{field}" for table in ("model", "parent.model") for field in ("family", "max_positions")),
+    # Megatron-LLM's padding depends on the layout.
+    "parent.model.vocab_size",
+)
 _EVEN_PROBES = 200
 
 
@@ -46,8 +51,9 @@ class Share(NamedTuple):
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
-    """The parent's weights, known by a fingerprint that resharding does not change, and what was kept with them."""
+    """The parent's model, its weights by a fingerprint that resharding does not change, and what was kept with them."""
 
+    model: Architecture
     weights: str
     step: int | None
     kept: tuple[str, ...]

@@ -11,10 +11,11 @@ import torch
 from megatron_lite.checkpoint.manifest import Description
 from megatron_lite.checkpoint.retention import Retention
 from megatron_lite.checkpoint.save import Saver
-from megatron_lite.errors import UserError
+from megatron_lite.errors import RunError, UserError
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.progress import Progress
 from megatron_lite.train.plan import Plan
+from megatron_lite.train.start import Start
 from megatron_lite.train.step import ParallelModel
 
 
@@ -23,6 +24,7 @@ class Saves:
 
     def __init__(self, plan: Plan, root: Path, resources: ExitStack) -> None:
         _check_shared(root, plan.groups.world)
+        _check_same_start(plan.start, plan.groups.world)
         self._plan, settings = plan, plan.recipe.checkpoints
         self._every, self._ephemeral_every, keep_every = (
             plan.steps_in(duration) if duration else None
@@ -87,3 +89,14 @@ def _check_shared(root: Path, world: Group) -> None:
         probe.unlink()
     if blind:
         raise UserError(f"{blind} rank(s) do not see the same {root} as rank 0. Save to a disk that all nodes share.")
+
+
+def _check_same_start(start: Start, world: Group) -> None:
+    """Each rank looks up the newest checkpoint itself, so one saved meanwhile would give a blend of two models."""
+    own = int(start.stored.digest()[:15], 16) if start.stored else 0
+    first = world.broadcast(torch.tensor([own]), 0).item()
+    if others := int(world.sum(torch.tensor([float(own != first)]))):
+        raise RunError(
+            f"{others} rank(s) found another checkpoint to start from than rank 0. "
+            "Run it again, and if the parent is still training, name one of its steps."
+        )

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from megatron_lite.architecture import Architecture
-from megatron_lite.checkpoint.folders import checkpoint_folders, latest
+from megatron_lite.checkpoint.folders import checkpoint_folders, is_checkpoint_name, latest
 from megatron_lite.checkpoint.manifest import Ancestor
 from megatron_lite.checkpoint.opened import Checkpoint
 from megatron_lite.checkpoint.read import open_checkpoint
@@ -91,6 +91,9 @@ def find_start(recipe: Recipe, megatron: MegatronOptions | None) -> Start:
         tokenizer = load_tokenizer(recipe.data.tokenizer)
     newest = newest_in(recipe.checkpoints.folder)
     if newest and (training := stored_training(newest.description)):
+        # finetune.py's scripts name one folder in --load and --save whatever their other flags.
+        if recipe.parent and megatron is None:
+            _refuse_a_child_in_its_parents_folder(recipe.parent, newest, training)
         return _resume(recipe, newest, training, tokenizer)
     parent = _open_parent(recipe.parent) if recipe.parent else None
     if newest and (parent is None or parent.path.resolve() != newest.path.resolve()):
@@ -116,6 +119,23 @@ def _open_parent(parent: Parent) -> Checkpoint:
             "[parent] names no `checkpoint`. Set parent.checkpoint, or remove the table to start from scratch."
         )
     return open_checkpoint(parent.checkpoint, parent.step)
+
+
+def _refuse_a_child_in_its_parents_folder(parent: Parent, newest: Checkpoint, training: Training) -> None:
+    """It would be taken for the parent going on: nothing would be reset, and retention would remove the parent."""
+    began_so = training.origin is not None and training.origin.kept == _kept(parent)
+    if _lies_beside(parent, newest) and _kept(parent) != CARRIED and not began_so:
+        raise UserError(
+            f"checkpoints.folder is {newest.path.parent}, where the parent's run saves. Give this run its own folder."
+        )
+
+
+def _lies_beside(parent: Parent, newest: Checkpoint) -> bool:
+    """Whether the parent is named as the root of `newest`, or as one of that root's checkpoints."""
+    if parent.checkpoint is None:
+        return False
+    root, named = newest.path.resolve().parent, Path(parent.checkpoint).resolve()
+    return named == root or (named.parent == root and is_checkpoint_name(named.name))
 
 
 def _resume(recipe: Recipe, newest: Checkpoint, training: Training, tokenizer: Tokenizer | None) -> Start:
@@ -148,7 +168,7 @@ def _parent_if_readable(parent: Parent, newest: Checkpoint) -> Checkpoint | None
     try:
         return _open_parent(parent)
     except UserError as error:
-        if parent.checkpoint and Path(parent.checkpoint).resolve().is_relative_to(newest.path.resolve().parent):
+        if _lies_beside(parent, newest):
             raise
         warn(f"the parent cannot be read, so {newest.path} is taken to descend from it: {error}")
         return None
@@ -183,8 +203,12 @@ def _fork(recipe: Recipe, parent: Parent, stored: Checkpoint, tokenizer: Tokeniz
 
 
 def _origin(parent: Parent, stored: Checkpoint) -> Origin:
-    kept = tuple(part for part in CARRIED if parent.keeps(part))
-    return Origin(weights=stored.fingerprint(), step=stored.description.step, kept=kept)
+    step = stored.description.step
+    return Origin(model=stored.architecture, weights=stored.fingerprint(), step=step, kept=_kept(parent))
+
+
+def _kept(parent: Parent) -> tuple[str, ...]:
+    return tuple(part for part in CARRIED if parent.keeps(part))
 
 
 def _available(parts: tuple[str, ...], stored: Checkpoint) -> tuple[str, ...]:
@@ -199,9 +223,10 @@ def _holding(architecture: Architecture, tokenizer: Tokenizer | None) -> Archite
 def _fitted(
     checkpoint: Checkpoint, model: Architecture | None, tokenizer: Tokenizer | None
 ) -> tuple[Checkpoint, Tokenizer | None]:
+    chosen = tokenizer or own_tokenizer(checkpoint)
     if model:
-        model = _holding(model, tokenizer)
+        # The model's own tokenizer keeps the rows that it has, but may have tokens that never had one.
+        rows = min(checkpoint.architecture.vocab_size, chosen.vocab_size) if chosen else 0
+        model = _holding(replace(model, vocab_size=max(model.vocab_size, rows)), tokenizer)
         checkpoint = with_architecture(with_vocabulary(checkpoint, model.vocab_size), model)
-    if tokenizer:
-        return with_tokenizer(checkpoint, tokenizer), tokenizer
-    return checkpoint, own_tokenizer(checkpoint)
+    return with_tokenizer(checkpoint, tokenizer) if tokenizer else checkpoint, chosen

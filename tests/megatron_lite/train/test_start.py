@@ -1,12 +1,14 @@
 """Starting from a parent, and resuming on any layout."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
 
 from megatron_lite.checkpoint.read import open_checkpoint
+from megatron_lite.train import start
 from tests.support.paths import FORMATS
 from tests.support.toolchain import megatron_lite
 from tests.support.training import CORPUS_A, CORPUS_B, HF_TINY, assert_same_state, state_of, train
@@ -152,6 +154,36 @@ def test_a_change_to_the_past_is_refused_unless_allowed(half, change, key):
     allowed = train(half, "optimizer.ema=0.9", change, f'checkpoints.allow_changes=["{key}"]', "length=5 steps")
     assert f"changed, as allowed: {key}" in allowed.output
     assert train(half, "optimizer.ema=0.9", change, "length=6 steps").steps() == [6]
+
+
+def test_a_parent_whose_config_has_changed_is_another_parent(half, tmp_path):
+    model = shutil.copytree(HF_TINY, tmp_path / "model", copy_function=shutil.copyfile)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5, "max_position_embeddings": 8192}))
+    output = train(half, "optimizer.ema=0.9", f"parent.checkpoint={model}", status=2).output
+    assert "parent.model.rope_theta: 10000.0 -> 500000.0" in output and "max_positions" not in output
+
+
+@pytest.mark.parametrize("inside", ["", "iter_0000004"])
+def test_a_child_is_not_taken_for_its_parent_going_on(half, inside):
+    settings = ("optimizer.ema=0.9", f"parent.checkpoint={half / inside}")
+    assert "its own folder" in train(half, *settings, "parent.preset=phase", status=2).output
+    assert train(half, *settings, "parent.preset=continue", "length=5 steps").steps() == [5]
+
+
+def test_ranks_that_found_different_checkpoints_do_not_train(parent, tmp_path, monkeypatch):
+    def open_as_if_saved_meanwhile(name, step):
+        return open_checkpoint(name, 4 if os.environ["RANK"] == "0" else 8)
+
+    monkeypatch.setattr(start, "open_checkpoint", open_as_if_saved_meanwhile)
+    run = train(tmp_path / "child", f"parent.checkpoint={parent[0]}", ranks=2, status=1)
+    assert "another checkpoint to start from" in run.output and not run.metrics
+
+
+def test_a_recipes_model_does_not_cut_off_the_parents_tokens(tmp_path):
+    shape = 'family="llama2", layers=4, hidden_size=32, ffn_size=48, heads=4, kv_heads=2'
+    train(tmp_path / "run", f"model={{{shape}, vocab_size=300}}", "length=2 steps")
+    assert open_checkpoint(tmp_path / "run").architecture.vocab_size == 384
 
 
 def test_a_longer_run_must_pin_a_decay_that_would_stretch(tmp_path):
