@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from megatron_lite.errors import UserError, suggest
+from megatron_lite.errors import UserError, suggest, warn
 from megatron_lite.recipe.units import format_count
 from megatron_lite.tables import format_table
 
@@ -110,5 +110,7 @@ def _fit(files: list[Path], text: str, plot: Path | None) -> None:
     law = fit_scaling_law(points)
     rows = [[f"{n:,}", f"{d:,}", f"{loss:.4f}", f"{law.loss(n, d):.4f}"] for n, d, loss in sorted(points)]
     print(format_table(["parameters (N)", "tokens (D)", f"loss on {text}", "fitted"], rows), law, sep="\n\n")
+    if law.is_degenerate:
+        warn("these runs do not settle the law, so do not extrapolate from it. Add sizes and lengths.")
     if plot:
         plot_scaling_law(plot, law, points)

@@ -1,8 +1,10 @@
 """The mistakes that preflight warns of. Each has been made in a published run."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from megatron_lite.data.blending import normalise
 from megatron_lite.planning.lineage import LOCATIONS, Run
@@ -97,6 +99,10 @@ def _is_jump(before: float, after: float) -> bool:
 
 
 def _fork_step(run: Run) -> Iterator[str]:
+    inherited = run.parent.recipe.checkpoints.protect if run.parent and run.parent.recipe else ()
+    for protected in run.recipe.checkpoints.protect:
+        if not run.start.step <= protected <= run.end.step and protected not in inherited:
+            yield f"checkpoints.protect names {protected}, but the steps go from {run.start.step} to {run.end.step}."
     if not (run.parent and run.recipe.parent):
         return
     if run.parent.problem:
@@ -104,17 +110,37 @@ def _fork_step(run: Run) -> Iterator[str]:
     parent, step = run.parent.run, run.recipe.parent.step
     if parent is None or step is None:
         return
-    saves = parent.recipe.checkpoints
-    intervals = [
-        parent.schedule.steps_in(every) for every in (saves.every, saves.ephemeral_every, saves.keep_every) if every
-    ]
     if not parent.start.step < step <= parent.end.step:
         yield (
             f"{parent.name} never reaches step {step}: it runs from {parent.start.step} to {parent.end.step}. "
             "Name another parent or step."
         )
-    elif step not in (parent.end.step, *saves.protect) and all(step % every for every in intervals if every):
+    elif _fate(parent, step) == "unsaved":
         yield f"{parent.name} saves nothing at step {step}. Add the step to its `checkpoints.protect`."
+
+
+def _fork_removed(run: Run) -> Iterator[str]:
+    parent, step = run.parent and run.parent.run, run.recipe.parent and run.recipe.parent.step
+    if parent and step and parent.start.step < step <= parent.end.step and _fate(parent, step) == "removed":
+        yield (
+            f"{parent.name} removes its checkpoint of step {step} as it goes on, unless a task of tapeflow awaits it. "
+            "Add the step to its `checkpoints.protect`."
+        )
+
+
+def _fate(run: Run, step: int) -> Literal["unsaved", "removed", "kept"]:
+    """What has become of a step's checkpoint when the run ends."""
+    saves = run.recipe.checkpoints
+    every, ephemeral_every, keep_every = (
+        max(1, run.schedule.steps_in(duration)) if duration else None
+        for duration in (saves.every, saves.ephemeral_every, saves.keep_every)
+    )
+    if step in (run.end.step, *saves.protect) or (keep_every and step % keep_every == 0):
+        return "kept"
+    if every and step % every == 0:
+        later = math.ceil((run.end.step - step) / every)
+        return "removed" if (saves.keep_last or keep_every) and later >= (saves.keep_last or 1) else "kept"
+    return "removed" if ephemeral_every and step % ephemeral_every == 0 else "unsaved"
 
 
 def _no_parent(run: Run) -> Iterator[str]:
@@ -173,6 +199,7 @@ def _deep_decay(run: Run) -> Iterator[str]:
 _CHECKS: dict[Check, Callable[[Run], Iterator[str]]] = {
     "no-parent": _no_parent,
     "fork-step": _fork_step,
+    "fork-removed": _fork_removed,
     "default-changed": _changed_by_default,
     "model-changed": _changed_model,
     "rate-jump": _rate_jumps,

@@ -13,6 +13,7 @@ from megatron_lite.planning.plots import figure_at
 from megatron_lite.recipe.units import format_count
 
 _UNKNOWNS = 5
+_EXPONENT_LIMITS = (0.01, 2.0)
 
 
 class Point(NamedTuple):
@@ -31,6 +32,11 @@ class ScalingLaw:
 
     def loss(self, parameters: float, tokens: float) -> float:
         return float(self.floor + self.a / parameters**self.alpha + self.b / tokens**self.beta)
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether a term has vanished, or an exponent has run into a limit of the search."""
+        return not (self.a and self.b) or bool(np.isclose([[self.alpha], [self.beta]], _EXPONENT_LIMITS).any())
 
     def __str__(self) -> str:
         return f"loss = {self.floor:.4g} + {self.a:.4g} / N^{self.alpha:.3f} + {self.b:.4g} / D^{self.beta:.3f}"
@@ -52,7 +58,7 @@ def fit_scaling_law(points: Sequence[Point]) -> ScalingLaw:
         return coefficients, residual
 
     start = min(itertools.product(np.linspace(0.05, 1.5, 30), repeat=2), key=lambda pair: solve(pair)[1])
-    alpha, beta = minimize(lambda pair: solve(pair)[1], start, method="Nelder-Mead", bounds=[(0.01, 2)] * 2).x
+    alpha, beta = minimize(lambda pair: solve(pair)[1], start, method="Nelder-Mead", bounds=[_EXPONENT_LIMITS] * 2).x
     floor, a, b = solve((alpha, beta))[0]
     return ScalingLaw(*map(float, (floor, a * smallest**alpha, alpha, b * shortest**beta, beta)))
 

@@ -192,6 +192,7 @@ Check = Literal[
     "group-share",
     "rate-jump",
     "fork-step",
+    "fork-removed",
     "no-parent",
     "default-changed",
     "model-changed",
@@ -238,6 +239,10 @@ class Recipe(Table, frozen=True, kw_only=True):
         """Those that no stage of the mix takes in: by name, by group, or by drawing all."""
         if any(not (stage.weights or stage.groups or stage.file) for stage in self.mix):
             return []
-        names = {name for stage in self.mix for name in stage.weights}
-        groups = {group for stage in self.mix for group in (*stage.groups, *stage.targets)}
-        return [name for name, source in self.sources.items() if name not in names and source.group not in groups]
+        return [name for name in self.sources if not any(self._takes_in(stage, name) for stage in self.mix)]
+
+    def _takes_in(self, stage: MixStage, name: str) -> bool:
+        """A group takes in all its sources, unless `weights` picks some of them."""
+        group = self.sources[name].group
+        picked = any(self.sources[other].group == group for other in stage.weights)
+        return name in stage.weights or (group in stage.groups | stage.targets and not picked)

@@ -66,8 +66,8 @@ def test_microanneals_fork_from_a_run_that_keeps_one_checkpoint(tmp_path):
 @pytest.mark.slow
 def test_stage2(tmp_path):
     run("tapeflow", "init", tmp_path, "stage2")
-    run("tapeflow", "run", "stage2.tape", "--set", "handoff=iter_0000100", cwd=tmp_path)
-    assert read_description(tmp_path / "out-stage2/Stage2/Baseline.baseline/checkpoints").step == 100 + 160
+    run("tapeflow", "run", "stage2.tape", "--set", "handoff=iter_0000150", cwd=tmp_path)
+    assert read_description(tmp_path / "out-stage2/Stage2/Baseline.baseline/checkpoints").step == 150 + 160
     assert verdicts(tmp_path / "out-stage2/Results/Baseline.baseline/table.txt")["maths", "stage2"] == "better"
 
 

@@ -96,6 +96,9 @@ def test_the_fit_recovers_a_planted_law():
     law = fit_scaling_law(POINTS)
     assert (law.floor, law.alpha, law.beta) == pytest.approx((1.69, 0.34, 0.28), rel=0.01)
     assert law.loss(7e9, 1e12) == pytest.approx(CHINCHILLA.loss(7e9, 1e12), rel=1e-3)
+    assert not law.is_degenerate
+    larger_is_worse = [Point(n, d, 2 + 100 / d**0.3 + n / 1e11) for n, d, _ in POINTS]
+    assert fit_scaling_law(larger_is_worse).is_degenerate
 
 
 def test_fit_from_files(tmp_path):

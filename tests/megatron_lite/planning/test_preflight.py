@@ -76,6 +76,8 @@ def test_figures(child):
         ("rate-jump", ["learning_rate.segments=[{shape='constant', length='5 steps'}, {shape='constant', start=1.0}]"]),
         ("fork-step", ["parent.step=30"]),
         ("fork-step", ["parent.step=13"]),
+        ("fork-step", ["checkpoints.protect=[5]"]),
+        ("never-drawn", ["sources.c={tokens=800, group='small'}", "mix=[{groups={small=1}, weights={b=1}}]"]),
         ("no-parent", ["parent.recipe=", "learning_rate.peak=1e-3"]),
         ("model-changed", ["model.rope_theta=1e4"]),
         ("cut-cycle", ["learning_rate.repeat=true", "learning_rate.horizon=8 steps"]),
@@ -87,6 +89,25 @@ def test_each_warning_fails_a_strict_run_unless_allowed(child, check, overrides)
     assert [warning["check"] for warning in preflight(child, *flags)["child"]["warnings"]] == [check]
     assert f"[{check}]" in megatron_lite("preflight", child, *flags, "--strict", status=1).stderr
     megatron_lite("preflight", child, *flags, "--strict", "--set", f"preflight.allow=['{check}']")
+
+
+@pytest.mark.parametrize(
+    "saves",
+    [
+        "{ every = '5 steps', keep_last = 2 }",
+        "{ every = '5 steps', keep_last = 3 }",
+        "{ every = '5 steps', keep_every = '15 steps' }",
+        "{ keep_every = '10 steps' }",
+        "{ ephemeral_every = '5 steps' }",
+    ],
+)
+def test_it_knows_whether_the_parent_keeps_the_fork(child, tmp_path, saves):
+    (tmp_path / "parent.toml").write_text(PARENT.replace('checkpoints.every = "10 steps"', f"checkpoints = {saves}"))
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", np.arange(400, dtype=np.uint16))
+    train(load_recipe(tmp_path / "parent.toml", [f"checkpoints.folder={tmp_path}/one"]))
+    expected = [] if (tmp_path / "one/iter_0000010").exists() else ["fork-removed"]
+    assert [warning["check"] for warning in preflight(child)["child"]["warnings"]] == expected
 
 
 def test_a_published_shape_with_default_rotary_settings(child):
