@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_lite.data.outputs import large_file
 from megatron_lite.errors import warn
-from megatron_lite.files import atomic_file
 
 # Each block has one slot, which it takes from whatever was there. That bounds the size (8 GiB) with no
 # bookkeeping between processes, and since samples are read at random, no cleverer eviction would hit more often.
@@ -48,7 +48,7 @@ class Cache:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 with contextlib.suppress(FileNotFoundError, ValueError, EOFError):
                     return np.asarray(np.load(path, mmap_mode="r"))
-                with atomic_file(path) as partial, partial.open("wb") as file:
+                with large_file(path) as partial, partial.open("wb") as file:
                     np.save(file, build())
             return np.asarray(np.load(path, mmap_mode="r"))
         except OSError as error:

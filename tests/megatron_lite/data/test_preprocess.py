@@ -156,17 +156,21 @@ def has_ended(process):
 
 
 @pytest.mark.skipif(available_cores() < 2, reason="needs workers")
-def test_a_killed_run_leaves_no_pair_and_no_workers(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_run_leaves_no_pair_no_workers_and_in_the_end_no_parts(tmp_path, stop):
     command = ["megatron-lite", "preprocess", "/dev/stdin", "--to", tmp_path / "out", "--tokenizer", SENTENCEPIECE]
     with subprocess.Popen([*command, "--workers", "2"], stdin=subprocess.PIPE) as run:
         run.stdin.write((RECORDED / "corpus_b.jsonl").read_bytes() * 700)
         run.stdin.flush()
         wait_for(lambda: any(path.stat().st_size for path in tmp_path.iterdir()))
         workers = psutil.Process(run.pid).children()
-        run.kill()
-    assert len(workers) == 2
+        run.send_signal(stop)
+    assert (run.returncode, len(workers)) == (143 if stop == signal.SIGTERM else -stop, 2)
     wait_for(lambda: all(map(has_ended, workers)))
     assert not list(tmp_path.glob("out*"))
+    assert bool(os.listdir(tmp_path)) == (stop == signal.SIGKILL)
+    native(RECORDED / "corpus_b.jsonl", tmp_path / "out")
+    assert sorted(os.listdir(tmp_path)) == ["out.bin", "out.idx", "out.meta.json"]
 
 
 def test_a_killed_worker_is_reported():
