@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 DATASET_PREFIX = "dataset:"
 
-_NOT_DATA = re.compile(r"(^|/)(readme|licen[cs]e|_success|dataset_infos?\.json)[^/]*$|\.meta\.json$", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(^|/)((readme|licen[cs]e)([-_][a-z]+)?(\.txt|\.md|\.rst)?|_success|dataset_infos?\.json)$|\.meta\.json$",
+    re.IGNORECASE,
+)
 _BAD_RECORDS_TO_SHOW = 5
 
 
@@ -101,7 +104,10 @@ def _expand(name: str) -> list[str]:
         raise UserError(f"there is no file at {name}. Check the path.{dataset}")
     if len(found) == 1 or (re.search(r"[*?[][^/]*$", name) and not os.path.isdir(name)):
         return found
-    return _saved_dataset(found) or _data_files(name, found)
+    saved, others = _saved_datasets(found)
+    if saved and (loose := [path for path in others if suffix_format(path) and not _NOT_DATA.search(path)]):
+        warn(f"left out {len(loose)} files that are no part of a saved dataset, such as {loose[0]}. Name them too")
+    return saved or _data_files(name, found)
 
 
 def _data_files(folder: str, found: list[str]) -> list[str]:
@@ -114,24 +120,27 @@ def _data_files(folder: str, found: list[str]) -> list[str]:
     return data
 
 
-def _saved_dataset(found: list[str]) -> list[str]:
-    """The files that `save_to_disk` lists; of several splits, those for training. Others there are only caches."""
-    states = [path for path in found if os.path.basename(path) == "state.json"]
-    if len(states) > 1 and any(os.path.basename(path) == "dataset_dict.json" for path in found):
-        splits = {Path(path).parent.name: path for path in states}
-        if "train" not in splits:
-            raise UserError(f"{Path(states[0]).parents[1]} has no train split. Name its folder. {suggest('', splits)}")
-        states = [splits["train"]]
-    files = []
-    for state in states:
-        try:
-            with streams.open_bytes(state) as file:
-                files += [
-                    state.removesuffix("state.json") + entry["filename"] for entry in json.load(file)["_data_files"]
-                ]
-        except (ValueError, KeyError, TypeError):
-            return []
-    return files
+def _saved_datasets(found: list[str]) -> tuple[list[str], list[str]]:
+    """The files that `save_to_disk` lists, of several splits those for training; and the files outside its folders."""
+    listed = {os.path.dirname(path): _listed_in(path) for path in found if os.path.basename(path) == "state.json"}
+    listed = {folder: files for folder, files in listed.items() if files}
+    wholes = {os.path.dirname(path) for path in found if os.path.basename(path) == "dataset_dict.json"}
+    others = [path for path in found if os.path.dirname(path) not in listed and os.path.dirname(path) not in wholes]
+    for whole in sorted(wholes):
+        splits = {os.path.basename(folder): folder for folder in listed if os.path.dirname(folder) == whole}
+        if len(splits) > 1:
+            if splits.pop("train", None) is None:
+                raise UserError(f"{whole} has no train split. Name a split's folder. {suggest('', splits)}")
+            listed = {folder: files for folder, files in listed.items() if folder not in splits.values()}
+    return [path for files in listed.values() for path in files], others
+
+
+def _listed_in(state: str) -> list[str]:
+    try:
+        with streams.open_bytes(state) as file:
+            return [state.removesuffix("state.json") + entry["filename"] for entry in json.load(file)["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        return []
 
 
 def _dataset_rows(address: str) -> Records:

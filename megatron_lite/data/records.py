@@ -48,6 +48,8 @@ def read_records(file: io.BufferedReader, path: str, given: Format | None, colum
     if columns and kind not in ("csv", "tsv", "unquoted-tsv"):
         raise UserError(f"--columns is for CSV and TSV, but {path} is read as '{kind}'. Give --format too.")
     if kind in ("parquet", "arrow"):
+        if kind == "parquet" and not content.seekable():
+            raise UserError(f"{path} is Parquet, which cannot be read from a pipe or a zstd archive. Unpack it first.")
         return _table_rows(content, path, kind)
     text = streams.as_text(content)
     if kind == "json":
@@ -218,7 +220,9 @@ def _csv_rows(lines: Iterator[str], path: str, kind: Format, columns: Sequence[s
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, BadRecord(f"the row is truncated or malformed ({error}). {hint}")
+            # An open quote takes in the rows after it, which are lost with it if it is skipped.
+            extent = f", and runs on to line {reader.line_num}" * (reader.line_num > number)
+            yield number, BadRecord(f"the row is truncated or malformed ({error}){extent}. {hint}")
             continue
         if not (joined := "".join(row)).strip():
             continue

@@ -89,6 +89,8 @@ def test_parquet_whole_and_truncated(tmp_path):
     assert read(path, content) == read(tmp_path / "a.parquet.gz", gzip.compress(content)) == TEXTS
     with pytest.raises(UserError, match=r"a\.parquet.* is truncated"):
         read(path, content[:-20])
+    with pytest.raises(UserError, match="Unpack it first"):
+        read(tmp_path / "a.parquet.zst", zstandard.compress(content))
 
 
 @settings(max_examples=40)
@@ -133,6 +135,7 @@ def test_pythons_nan_and_marks_inside_joined_files(tmp_path):
         ("a.json", b'[{"text": "a"},\n 7]', "2: .*not an object"),
         ("a.csv", b"id,text\n1,a\n2\n", "3: the row has 1 fields"),
         ("a.csv", b'id,text\n1,a\n2,"cut\n', "3: the row is truncated"),
+        ("a.csv", b'id,text\n1,a\n2,"open\n3,c\n4,d\n', "3: .*runs on to line 5"),
         ("a.txt", b"a\ncaf\xe9\n", "2: the text is not valid UTF-8"),
         ("a.txt", b"a\nb\0\0c\n", "2: .*NUL"),
     ],
@@ -167,6 +170,24 @@ def test_folders_and_wildcards(tmp_path, capsys):
     assert list(read_documents([tmp_path / "*/*.jsonl"])) == ["a.jsonl", "c.jsonl"]
     with pytest.raises(UserError, match="there is no file at"):
         read_documents([tmp_path / "*.csv"])
+
+
+def test_data_that_is_named_like_a_readme_or_a_licence_is_read(tmp_path):
+    names = ["licensed_books.jsonl", "readme-001.jsonl", "web.jsonl"]
+    for name in (*names, "LICENSE-MIT", "README_en.txt"):
+        write_jsonl(tmp_path / name, [{"text": name}])
+    assert list(read_documents([tmp_path])) == names
+
+
+def test_a_folder_of_several_saved_datasets(tmp_path, capsys):
+    datasets = pytest.importorskip("datasets")
+    for name in ("ca", "en"):
+        splits = {split: datasets.Dataset.from_list([{"text": f"{name} {split}"}]) for split in ("test", "train")}
+        datasets.DatasetDict(splits).save_to_disk(tmp_path / name)
+    datasets.Dataset.from_list([{"text": "fr"}]).save_to_disk(tmp_path / "fr")
+    write_jsonl(tmp_path / "loose.jsonl", RECORDS)
+    assert list(read_documents([tmp_path])) == ["ca train", "en train", "fr"]
+    assert "left out 1 files that are no part of a saved dataset" in capsys.readouterr().err
 
 
 def test_hugging_face_datasets_saved_and_by_name(tmp_path, monkeypatch):
