@@ -31,7 +31,7 @@ TOKENIZER_FILES = (
 )
 MEGATRON_TYPES = ("SentencePieceTokenizer", "PretrainedFromHF", "GPT2BPETokenizer", "FalconTokenizer")
 
-_USUAL_END_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+_USUAL_END_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>")  # To Gemma, </s> is an HTML tag.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Converters spell some byte pieces out: Gemma's <0x09> is a tab in its tokenizer.json.
 _SPELLED_OUT = {f"<0x{byte:02X}>": chr(byte) for byte in range(128)}
@@ -91,7 +91,10 @@ class _SentencePiece(Tokenizer):
         try:
             model = self._model = sentencepiece.SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError):
-            raise UserError(f"{path} is not a SentencePiece model. Name a tokenizer.model file.") from None
+            raise UserError(
+                f"{path} is not a SentencePiece model. For a model that has a tokenizer.json, such as Llama 3, "
+                "name its folder (with --tokenizer_type PretrainedFromHF in Megatron's scripts)."
+            ) from None
         pieces = model.id_to_piece(list(range(model.vocab_size())))
         ids = {piece: number for number, piece in enumerate(pieces)}
         own = {"<PAD>": model.pad_id(), "<BOS>": model.bos_id(), "<EOS>": model.eos_id()}
@@ -106,7 +109,7 @@ class _SentencePiece(Tokenizer):
         if eod < 0:
             raise UserError(f"{path} has no token to end a document with. Leave out --no_new_tokens to add one.")
         self._special_ids = {token: ids[token] for token in special}
-        self._special = re.compile(f"({'|'.join(map(re.escape, special))})")
+        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True)))})")
         files = _files_in(path.parent) if path.name == "tokenizer.model" else {"tokenizer.model": path}
         super().__init__(pieces, eod, files)
 
@@ -132,7 +135,7 @@ class _SentencePiece(Tokenizer):
 
 
 class _HuggingFace(Tokenizer):
-    """As AutoTokenizer encodes: with its own special tokens, so a BOS where it adds one."""
+    """As its tokenizer.json says: with its own special tokens, so a BOS where it adds one."""
 
     def __init__(
         self, backend: "tokenizers.Tokenizer", end_token: str, files: dict[str, Path], extra_tokens: Sequence[str]
@@ -163,9 +166,13 @@ def has_tokenizer(folder: Path) -> bool:
 
 def load_tokenizer(name: str | Path, extra_tokens: Sequence[str] = ()) -> Tokenizer:
     """Load a file, a folder or a hub name. Of a folder's files, tokenizer.json wins over tokenizer.model."""
+    if not all(extra_tokens):
+        raise UserError("a token to add is empty. Spell it out, or leave out --add-token.")
     path = _locate(name)
     if path.is_dir() and not (path / "tokenizer.json").is_file() and (path / "tokenizer.model").is_file():
-        added = [token["content"] for token in _added_tokens(_read_settings(path)) if token["content"] != "<unk>"]
+        added = [token["content"] for token in _added_tokens(_read_settings(path))]
+        older = _read_object(path / "added_tokens.json")  # Where transformers kept them before 4.34.
+        added = [token for token in added or sorted(older, key=older.__getitem__) if token != "<unk>"]
         return _SentencePiece(path / "tokenizer.model", False, [*added, *extra_tokens])
     if path.is_file() and path.suffix != ".json":
         return _SentencePiece(path, False, extra_tokens)
@@ -222,14 +229,16 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        if path.is_file():
-            try:
-                settings |= {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
-            except (ValueError, AttributeError) as error:
-                raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from None
-    return settings
+    return _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        return {key: value for key, value in json.loads(read_text(path)).items() if value is not None}
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from None
 
 
 def _added_tokens(settings: dict[str, Any]) -> list[dict[str, Any]]:

@@ -86,8 +86,9 @@ def for_hugging_face(backend: Any) -> WordCache | None:
     splitters = _steps(settings["pre_tokenizer"], "pretokenizers")
     suits = (
         all(step["type"] == "NFC" for step in _steps(settings["normalizer"], "normalizers"))
-        and any(map(_cuts_words, splitters))
         and all(_cuts_words(step) or step["type"] in ("Digits", "ByteLevel") for step in splitters)
+        # The cut must come first: ByteLevel respells spaces, so that no later step sees them.
+        and _cuts_words(next((step for step in splitters if step["type"] != "Digits"), {"type": None}))
         and not any(step.get("add_prefix_space") for step in splitters)
         and not settings["model"].get("dropout")
         and all(map(_only_prepends, _steps(settings["post_processor"], "processors")))

@@ -58,6 +58,28 @@ def test_tokens_that_a_folders_config_adds_are_kept(tmp_path):
     assert (found.identity, found.eod, found.encode_batch(TEXTS)) == (wanted.identity, 386, wanted.encode_batch(TEXTS))
 
 
+def test_tokens_in_an_older_added_tokens_file_are_kept(tmp_path):
+    shutil.copy(SENTENCEPIECE, tmp_path)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<a>": 385, "[PAD]": 384}))
+    assert load_tokenizer(tmp_path).encode("[PAD]<a>") == [384, 385]
+
+
+def test_the_longest_added_token_wins():
+    tokenizer = load_tokenizer(SENTENCEPIECE, ["\n", "\n\n"])
+    assert [tokenizer.pieces[number] for number in tokenizer.encode("\n\n\n")] == ["\n\n", "\n"]
+
+
+def test_an_empty_added_token_is_refused():
+    with pytest.raises(UserError, match="is empty"):
+        load_tokenizer(SENTENCEPIECE, [""])
+
+
+def test_gemmas_html_tag_is_not_taken_for_its_end_token(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "<eos>": 1, "</s>": 2}, "<unk>"))
+    words.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).eod == 1
+
+
 def test_saved_truncation_and_padding_do_not_touch_documents(tmp_path):
     file = str(byte_level_tokenizer(tmp_path) / "tokenizer.json")
     backend = tokenizers.Tokenizer.from_file(file)

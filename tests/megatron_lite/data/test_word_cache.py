@@ -89,6 +89,13 @@ def test_hugging_face_ids_are_the_librarys(tmp_path, splitters):
     check_same_ids(word_cache.for_hugging_face(backend), lambda text: backend.encode(text).ids)
 
 
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_published_tokenizers_ids_are_the_librarys(name):
+    backend = tokenizers.Tokenizer.from_pretrained(name)
+    check_same_ids(word_cache.for_hugging_face(backend), lambda text: backend.encode(text).ids)
+
+
 @pytest.mark.parametrize(
     "setting",
     [
@@ -109,6 +116,16 @@ def test_other_sentencepiece_models_get_no_cache(setting):
         {"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)},
         {"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)},
         {"pre_tokenizer": pre_tokenizers.Metaspace()},
+        {
+            "pre_tokenizer": pre_tokenizers.Sequence(
+                [
+                    pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+                    pre_tokenizers.Split(tokenizers.Regex(LLAMA_3), "isolated"),
+                ]
+            )
+        },
+        {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])},  # Llama 2.
+        {"pre_tokenizer": pre_tokenizers.Split(" ", "merged_with_previous")},  # Gemma.
         {"normalizer": normalizers.Strip()},
         {"post_processor": processors.TemplateProcessing("$A <|end|>", None, [("<|end|>", 1)])},
     ],
