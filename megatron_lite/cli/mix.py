@@ -11,13 +11,17 @@ import typer
 
 from megatron_lite.cli.corpus_options import count_of
 from megatron_lite.data import blending, mixes
+from megatron_lite.data.outputs import check_output
 from megatron_lite.data.sources import TokenSet
+from megatron_lite.data.token_files import check_one_tokenizer
 from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError, warn
 from megatron_lite.files import write_atomically
 from megatron_lite.progress import Position
 from megatron_lite.recipe.spec import Data, Source
 from megatron_lite.tables import format_table
+
+_TOKEN_SUFFIXES = (".bin", ".idx", ".npy")
 
 
 def command(
@@ -34,6 +38,10 @@ def command(
     tokenizer: Annotated[str | None, typer.Option(help="Check that the sources were made with it.")] = None,
 ) -> None:
     """Check a mix of token sources, show each one's share and passes, and write a mix file."""
+    if to:
+        check_output(to)
+        if to.suffix in _TOKEN_SUFFIXES:
+            raise UserError(f"--to {to} is the name of a token file. Name a text file, like mix.txt.")
     written = _read_entries(entries)
     # A source that is switched off need not exist.
     data = Data(seq_length=seq_length)
@@ -64,7 +72,7 @@ def _read_entries(entries: Sequence[str]) -> dict[str, float | None]:
             if (path := next(words, None)) is None:
                 raise UserError(f"the weight {word} has no path after it. Add one.")
             found = {mixes.absolute_path(path, Path()): mixes.parse_weight(word, "mix")}
-        elif os.path.isfile(word) and not word.endswith((".bin", ".idx", ".npy")) and not os.path.exists(f"{word}.idx"):
+        elif os.path.isfile(word) and not word.endswith(_TOKEN_SUFFIXES) and not os.path.exists(f"{word}.idx"):
             found = mixes.read_mix_file(Path(word))
         else:
             found = {mixes.absolute_path(word, Path()): None}
@@ -85,10 +93,8 @@ def _check_tokenizers(sets: Sequence[TokenSet], name: str | None) -> None:
         tokenizer = load_tokenizer(name)
         for file in files:
             file.check_vocabulary(tokenizer.vocab_size, tokenizer)
-        return
-    makers = {file.description.tokenizer.identity: file.blob.path for file in files if file.description}
-    if len(makers) > 1:
-        raise UserError(f"{' and '.join(makers.values())} were made with different tokenizers. Preprocess them alike.")
+    else:
+        check_one_tokenizer(files, "give --tokenizer")
 
 
 def _weigh(
@@ -109,6 +115,8 @@ def _share_among_groups(weights: Mapping[str, float], groups: Sequence[str]) -> 
         pattern, _, share = text.rpartition("=")
         if not pattern:
             raise UserError(f"--group {text} has no pattern. Write it like --group web=0.7.")
+        if pattern in shares:
+            raise UserError(f"--group {pattern} is given twice. Give it once, with its whole share.")
         shares[pattern] = mixes.parse_weight(share, f"--group {text}")
     members: dict[str, dict[str, float]] = {pattern: {} for pattern in shares}
     # The folder that all share could hold any word, so it takes no part in the matching.

@@ -15,7 +15,7 @@ from megatron_lite.data.samples import Sample
 from megatron_lite.data.sources import TokenSet
 from megatron_lite.data.split import Part, has_share
 from megatron_lite.data.storage import is_remote
-from megatron_lite.data.token_files import REMOTE_READERS
+from megatron_lite.data.token_files import REMOTE_READERS, check_one_tokenizer
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.progress import Order, Position
@@ -65,6 +65,8 @@ class Loader:
         files = [file for tokens in self.sets.values() for file in tokens.files]
         for file in files:
             file.check_vocabulary(vocab_size, tokenizer)
+        if tokenizer is None:
+            check_one_tokenizer(files, "set `data.tokenizer`")
         self._check_sizes(part)
         described = {file.description.tokenizer.eod for file in files if file.description}
         self.eod = tokenizer.eod if tokenizer else described.pop() if len(described) == 1 else None

@@ -1,11 +1,13 @@
 """From what a user wrote to weights: outright, by size, by temperature, as group shares, or in a mix file.
 
 A mix file is what Megatron's --data_path takes: a weight and a prefix for each source, one pair or more a line.
-A path with spaces is quoted as in a shell, `#` starts a comment, and a relative path starts at the file's folder.
+A path with spaces is quoted as in a shell, a word that begins with `#` starts a comment, and a relative path starts
+at the file's folder.
 """
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,6 +18,8 @@ from megatron_lite.errors import UserError
 from megatron_lite.files import read_text
 from megatron_lite.recipe.spec import Recipe, Source
 from megatron_lite.recipe.stages import MixStage
+
+_BEFORE_COMMENT = re.compile(r"""^((?:[^'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*?)(?<!\S)#.*""")
 
 
 def parse_weight(word: str, where: str) -> float:
@@ -33,7 +37,7 @@ def read_mix_file(file: Path) -> dict[str, float]:
     words = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
         try:
-            words += [(f"{file}:{number}", word) for word in shlex.split(line, comments=True)]
+            words += [(f"{file}:{number}", word) for word in _words(line)]
         except ValueError as error:
             raise UserError(f"{file}:{number}: {error}. Close the quote, or quote the whole path.") from None
     weights: dict[str, float] = {}
@@ -49,8 +53,15 @@ def read_mix_file(file: Path) -> dict[str, float]:
     return weights
 
 
+def _words(line: str) -> list[str]:
+    """shlex's own comments would begin inside a word too, and turn the path code/c# into code/c."""
+    return shlex.split(_BEFORE_COMMENT.sub(r"\1", line))
+
+
 def format_mix(weights: Mapping[str, float]) -> str:
-    return "".join(f"{weight!r} {shlex.quote(path)}\n" for path, weight in weights.items())
+    """Quotes only where they are needed, since `$(cat mix.txt)` would pass them on as part of the path."""
+    quoted = (shlex.quote(path) if re.search(r"""[\s'"\\]""", path) else path for path in weights)
+    return "".join(f"{weight!r} {path}\n" for weight, path in zip(weights.values(), quoted, strict=True))
 
 
 def absolute_path(path: str, folder: Path) -> str:

@@ -81,6 +81,16 @@ class TokenFile:
         self.check_ids(np.array([self.description.largest_id]) if self.description else self.probe, vocab_size)
 
 
+def check_one_tokenizer(files: Iterable[TokenFile], fix: str) -> None:
+    """With no tokenizer to compare them with, the files must at least agree among themselves."""
+    makers = {file.description.tokenizer.identity: file.blob.path for file in files if file.description}
+    if len(makers) > 1:
+        raise UserError(
+            f"{' and '.join(makers.values())} were made with different tokenizers. Preprocess them alike, "
+            f"or {fix} if they differ only by added tokens."
+        )
+
+
 def open_token_files(patterns: Sequence[str], dtype: str | None, cache: Cache) -> list[TokenFile]:
     """Open prefixes, files, folders, wildcards and URLs. `dtype` is that of headerless files, where it is known."""
     paths = [path for pattern in patterns for path in _token_paths(pattern, dtype, cache)]

@@ -1,12 +1,12 @@
 import pytest
 
 from megatron_lite.data.blending import normalise
-from megatron_lite.data.mixes import read_mix_file, stage_weights
+from megatron_lite.data.mixes import format_mix, read_mix_file, stage_weights
 from megatron_lite.errors import UserError
 from megatron_lite.recipe.spec import Source
 from megatron_lite.recipe.stages import MixStage
 from tests.support.paths import FORMATS
-from tests.support.tokens import RECORDED, SENTENCEPIECE, byte_level_tokenizer, write_documents
+from tests.support.tokens import RECORDED, SENTENCEPIECE, byte_level_tokenizer, loader_for, write_documents
 from tests.support.toolchain import megatron_lite
 
 SIZES = {"web_en": 9000, "web_de": 1000, "code": 4000}
@@ -83,6 +83,21 @@ def test_sources_of_different_tokenizers_do_not_mix(folder):
         megatron_lite("preprocess", RECORDED / "corpus_b.jsonl", "--to", name, "--tokenizer", tokenizer)
     assert "different tokenizers" in megatron_lite("mix", "a", "b", status=2).stderr
     assert "another tokenizer" in megatron_lite("mix", "b", "--tokenizer", SENTENCEPIECE, status=2).stderr
+    with pytest.raises(UserError, match="different tokenizers"):
+        loader_for({"a": "a", "b": "b"}, seq_length=8)
+
+
+def test_only_a_word_that_begins_with_a_hash_starts_a_comment(tmp_path):
+    (tmp_path / "mix.txt").write_text("# It's code.\n1 /code/c\n2 /code/c# # Don't lose it.\n3 '/a #1' #4 /b\n")
+    assert read_mix_file(tmp_path / "mix.txt") == {"/code/c": 1, "/code/c#": 2, "/a #1": 3}
+
+
+def test_a_written_mix_reads_back_and_has_no_needless_quotes(tmp_path):
+    plain = {"/data/català": 0.25, "/code/c#": 1e-9}
+    assert format_mix(plain).split() == ["0.25", "/data/català", "1e-09", "/code/c#"]
+    weights = plain | {"/it's #1": 2.0, '/a\\"b': 0.0}
+    (tmp_path / "mix.txt").write_text(format_mix(weights), encoding="utf-8")
+    assert read_mix_file(tmp_path / "mix.txt") == weights
 
 
 def test_a_mix_file_of_the_first_release():
