@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -39,12 +40,15 @@ def summarize(store: Store, summary: Summary, nodes: Sequence[Node], assessments
         results = list(pool.map(_run_part, (part for part, _ in done), (node for _, node in done), named))
 
     measured: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
+    headers = _headers(summary)
     for (_, node), result in zip(done, results, strict=True):
-        measured.setdefault(frozenset(node.branches.items()), {}).update({} if isinstance(result, RunError) else result)
+        cells = measured.setdefault(frozenset(node.branches.items()), {})
+        if not isinstance(result, RunError):
+            cells.update({headers[node.task.name, column]: cell for column, cell in result.items()})
     choices = [node.branches for _, node in wanted]
     points = sorted({point for branches in choices for point in branches})
     varying = [point for point in points if len({branches[point] for branches in choices if point in branches}) > 1]
-    columns = list(dict.fromkeys(column for part in summary.parts for column in part.columns))
+    columns = list(headers.values())
     rows = [
         [*(branches.get(point, "") for point in varying), *(cells.get(column, "") for column in columns)]
         for branches, cells in _joined(measured)
@@ -52,6 +56,13 @@ def summarize(store: Store, summary: Summary, nodes: Sequence[Node], assessments
     unfinished = list(dict.fromkeys(node.key for _, node in wanted if assessments[node.key].state != "done"))
     errors = [result for result in results if isinstance(result, RunError)]
     return Table(summary.name.text, varying + columns, rows, unfinished, errors)
+
+
+def _headers(summary: Summary) -> dict[tuple[str, str], str]:
+    """By task and column. Where several tasks write one column, each gets its own, lest one hide another's value."""
+    pairs = dict.fromkeys((part.task.text, column) for part in summary.parts for column in part.columns)
+    writers = Counter(column for _, column in pairs)
+    return {(task, column): f"{task}.{column}" if writers[column] > 1 else column for task, column in pairs}
 
 
 def _joined(

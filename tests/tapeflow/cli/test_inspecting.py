@@ -174,3 +174,14 @@ def test_env_and_commands_are_bash(project):
 def test_explain_tells_what_a_plan_leaves_out(project):
     lines = [" ".join(line.split()) for line in project("explain", "-p", "small").out.splitlines()]
     assert {"Score: no plan reaches it", "Lang ca left out: en", "Size 1 left out: 7"} <= set(lines)
+
+
+def test_tasks_that_write_one_column_of_a_summary_each_keep_their_value(tmp_path):
+    text = """
+        task Base { true }
+        task Tuned :: lr=(Rate: 1 2) { true }
+        summary S { of Base > Loss { echo 9 > $Loss } of Tuned > Loss { echo $lr > $Loss } }
+    """
+    project = Project(tmp_path, text)
+    ran(project)
+    assert project("summary", "--csv").out.split() == ["Rate,Base.Loss,Tuned.Loss", "1,9,1", "2,9,2"]
