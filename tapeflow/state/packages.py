@@ -66,7 +66,10 @@ class Packages:
 
     def identity(self, name: str) -> str:
         if name not in self._identities:
-            recipe = f"{self.versioners[name].origin}\0{self._workflow.packages[name].body}"
+            package = self._workflow.packages[name]
+            expanded = set(re.findall(r"\$\{?(\w+)", package.body))
+            values = [f"{param}={value}" for param, value in sorted(package.dot_params.items()) if param in expanded]
+            recipe = "\0".join([self.versioners[name].origin, package.body, *values])
             self._identities[name] = f"{self.version(name)} (build {digest(recipe.encode())[:12]})"
         return self._identities[name]
 

@@ -147,3 +147,12 @@ def test_svn(tmp_path):
     assert ran(project) == {"Use"}
     assert (project.out / ".packages/tool/2/built").read_text() == "TWO"
     assert project("versions").status == 0
+
+
+def test_a_dot_param_that_the_build_reads_is_part_of_the_package(tmp_path):
+    project = Project(tmp_path, (USE % ".versioner=disk .path=code .flags=old").replace("< source", "<<< $flags"))
+    project.write("code/source", "")
+    ran(project)
+    project.edit("flags=old", "flags=new")
+    assert ran(project) == {"Use"}
+    assert output(project, "Use").read_text() == "NEW\n"
