@@ -8,10 +8,11 @@ from tapeflow.errors import abridged, warn
 from tapeflow.report.tables import print_table
 from tapeflow.report.terminal import say
 from tapeflow.report.text import plural
+from tapeflow.state.adoption import is_locked
 from tapeflow.state.attempt import LOST, Attempt, close, latest_attempt
 from tapeflow.state.observe import observe
 from tapeflow.state.packages import claim_key, used_by
-from tapeflow.state.paths import Paths
+from tapeflow.state.paths import LOCK_SUFFIX, Paths
 from tapeflow.state.process import is_within_reach
 from tapeflow.state.squeue import cluster_name
 
@@ -27,7 +28,10 @@ def command(request: Request, yes: Yes = False) -> None:
     unsure = {key: seen for key, seen in live.items() if not _is_surely_alive(seen.attempt)}
     if alive := [key for key in live if key not in unsure]:
         warn(f"still at work, and left alone: {abridged(alive)}", hint="`tapeflow cancel` ends them.")
-    locks = {node.key: lock for node in nodes if os.path.isfile(lock := f"{paths.folder(node)}.LOCK")}
+    locked = {node.key: folder for node in nodes if os.path.isfile((folder := paths.folder(node)) + LOCK_SUFFIX)}
+    locks = {key: folder + LOCK_SUFFIX for key, folder in locked.items() if not is_locked(folder)}
+    if held := [key for key in locked if key not in locks]:
+        warn(f"ducttape is still at work, and keeps its lock on: {abridged(held)}")
     rows = [(key, seen.reason) for key, seen in unsure.items()] + [(key, "ducttape's lock") for key in locks]
     if not rows:
         say("Nothing to unlock.")

@@ -5,6 +5,7 @@ copy of the script shows otherwise, the result is still kept, with a note. Two t
 shows another baseline, and an input that has been made again since.
 """
 
+import fcntl
 import os
 import re
 from contextlib import suppress
@@ -13,7 +14,7 @@ import msgspec
 
 from tapeflow.files import list_names, read_bytes
 from tapeflow.state.fingerprint import Known, restated
-from tapeflow.state.paths import EXIT_CODE_FILE, SCRIPT_FILE, STDERR_FILE, STDOUT_FILE
+from tapeflow.state.paths import EXIT_CODE_FILE, LOCK_SUFFIX, SCRIPT_FILE, STDERR_FILE, STDOUT_FILE
 from tapeflow.state.record import Fingerprint
 from tapeflow.state.staleness import UNRECORDED, Assessment
 from tapeflow.workflow.graph import Node
@@ -21,6 +22,7 @@ from tapeflow.workflow.graph import Node
 ADOPTED = "adopted from ducttape"
 
 _TOKEN_PREFIX = "ducttape-"
+_CLOCK_SLACK = 60  # seconds, for copies and for the clocks of other machines
 _EXPORT = re.compile(r'^export (\w+)="(.*)"$', re.MULTILINE)
 
 
@@ -32,6 +34,18 @@ def exit_code(folder: str) -> str | None:
 def has_finished(folder: str) -> bool:
     """ducttape's own test, but for the outputs and the mark of invalidation."""
     return exit_code(folder) == "0" and all(os.path.exists(f"{folder}/{log}") for log in (STDOUT_FILE, STDERR_FILE))
+
+
+def is_locked(folder: str) -> bool:
+    """Whether a living ducttape has this realization in hand. The system drops its lock on the file when it dies."""
+    try:
+        with open(folder + LOCK_SUFFIX, "rb") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # no such file, or a disk without locks
+        pass
+    return False
 
 
 def token_and_end(folder: str) -> tuple[str, float]:
@@ -65,7 +79,17 @@ def find_aliases(task_folder: str, delimiter: str) -> dict[str, list[dict[str, s
     return found
 
 
-def discrepancies(folder: str, node: Node, untracked: frozenset[str]) -> list[str]:
+def newer_parents(node: Node, known: Known, ended: float) -> list[str]:
+    """ducttape leaves a consumer as it is when it reruns a parent. Only times show that, and a copy can upset them."""
+    return [
+        f"ducttape finished it before {parent.key}, which it reads"
+        for parent in node.parents
+        if (record := known[parent.key].record) and record.lineage.startswith(_TOKEN_PREFIX)
+        if (record.finished or 0) > ended + _CLOCK_SLACK
+    ][:1]
+
+
+def discrepancies(folder: str, node: Node) -> list[str]:
     """Where ducttape's copy of the script differs from the workflow."""
     content = read_bytes(f"{folder}/{SCRIPT_FILE}")
     if content is None:
@@ -75,9 +99,19 @@ def discrepancies(folder: str, node: Node, untracked: frozenset[str]) -> list[st
     found = [
         f"ducttape ran it with {name}={exported[name]}, not {value}"
         for name, value in node.params.items()
-        if name in exported and name not in untracked and "\n" not in value
+        if name in exported and name not in node.task.untracked and "\n" not in value
         if sorted(exported[name].split()) != sorted(value.split())  # its globs come in another order
+    ]
+    found += [
+        f"ducttape ran it with {name}={exported[name]}, not {sources[0].name}"
+        for name, sources in node.inputs.items()
+        if name in exported and name not in node.task.untracked and len(sources) == 1 and not sources[0].node
+        if _last_part(exported[name]) != _last_part(sources[0].name)  # the rest changes when a project moves
     ]
     if " ".join(node.task.body.split()) not in " ".join(script.split()):
         found.append("ducttape ran it with another body")
     return found
+
+
+def _last_part(path: str) -> str:
+    return os.path.basename(os.path.normpath(path))

@@ -53,6 +53,7 @@ class Assessor:
         self._files = files
         self._fingerprints = fingerprints
         self._directives = workflow.directives
+        self._tasks = workflow.tasks
         self._aliases = functools.cache(adoption.find_aliases)
         self.doubts: dict[str, list[str]] = {}  # by key: how what ducttape finished differs from the workflow
 
@@ -108,9 +109,9 @@ class Assessor:
         paths = {name: os.path.join(folder, file) for name, file in fingerprint.outputs.items()}
         if missing := [path for path in paths.values() if not os.path.exists(path)]:
             raise MissingOutputs(node, missing)
-        given = _literal_beginnings(node)
+        root, given = self._paths.root, _literal_beginnings(node)
         return {
-            name: identify(path, folder, self._paths.root, token, fingerprint, given) for name, path in paths.items()
+            name: identify(path, folder, root, self._tasks, token, fingerprint, given) for name, path in paths.items()
         }
 
     def alterations(self, node: Node, record: Record) -> dict[str, str]:
@@ -172,6 +173,8 @@ class Assessor:
         if not adoption.has_finished(folder):
             if not os.path.exists(f"{folder}/{STDOUT_FILE}"):
                 return PENDING
+            if adoption.is_locked(folder):
+                return Assessment("running", (Reason("attempt", "under ducttape"),))
             code = adoption.exit_code(folder)
             failure = f"exit status {code} under ducttape" if code else "ducttape did not finish it"
             return Assessment("failed", (Reason("attempt", failure),))
@@ -190,7 +193,7 @@ class Assessor:
             outputs = self.identify_outputs(node, fingerprint, token)
         else:  # hashing years of results is worth doing only once
             outputs = {name: identify_unread(path, token) for name, path in paths.items()}
-        if doubts := adoption.discrepancies(folder, node, node.task.untracked):
+        if doubts := adoption.discrepancies(folder, node) + adoption.newer_parents(node, known, ended):
             self.doubts[node.key] = doubts
         notes = adoption.ADOPTED, *doubts
         record = Record(VERSION, node.name, token, token, fingerprint, outputs, finished=ended, notes=notes)

@@ -2,7 +2,7 @@
 
 - `content:HASH` for a small output, so that a rerun which gives the same bytes stops there.
 - `paths:HASH` for a small output that names a path. The same bytes may now lead to other contents,
-  so the hash takes in what its producer read.
+  so the hash takes in what its producer read, and the sizes and times of any other files that it names.
 - `attempt:TOKEN` for an output whose bytes are not read or do not tell: a large one, a link out of the folder, one that
   names its own folder, and an empty one, which by custom marks work done elsewhere.
 """
@@ -11,11 +11,13 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
+from tapeflow.state.mentions import mentioned_files
+from tapeflow.state.paths import PACKAGES
 from tapeflow.state.record import Fingerprint, Output, storable
 
 SMALL_BYTES = 64 * 2**20
@@ -46,13 +48,15 @@ def file_digest(path: str) -> str:
 
 
 def identify(
-    path: str, folder: str, root: str, token: str, fingerprint: Fingerprint, input_paths: Iterable[str]
+    path: str, folder: str, root: str, tasks: Collection[str], token: str, fingerprint: Fingerprint, given: list[str]
 ) -> Output:
-    """Identify the output at `path`. `input_paths` holds a beginning of every path that its producer was given."""
+    """Identify the output at `path`. `given` holds a beginning of every literal path that its producer was given."""
+    if os.path.normpath(path) == folder:  # `> out=.`, which holds our own files too
+        return identify_unread(path, token)
     try:
         entries = _read_small(path, folder)
     except (_NoContentHash, PermissionError):
-        return identify_unread(path, token)
+        return identify_unread(path, token, SMALL_BYTES)
     files = {
         entry.name: (len(entry.content), entry.status.st_mtime_ns, digest(entry.content))
         for entry in entries
@@ -66,20 +70,26 @@ def identify(
     roots = _root_spellings(root)
     named_root = storable(root) if mentions(roots) else None
     is_marker = len(entries) == 1 and not entries[0].content
-    if is_marker or (named_root and mentions(_spellings([folder]))):
+    contents = (entry.content for entry in entries if entry.kind != "link")
+    others = mentioned_files(contents, _tracking(roots, tasks, given), IGNORED_NAMES)
+    if is_marker or others is None or (named_root and mentions(_spellings([folder]))):
         return Output(f"attempt:{token}", files, named_root)
     listing = [(os.fsencode(entry.name), entry.kind, digest(_without(roots, entry.content))) for entry in entries]
-    if named_root or mentions(_clues(fingerprint, input_paths)):
-        read = sorted(fingerprint.inputs.items()), sorted(fingerprint.packages.items())
-        return Output(f"paths:{digest(msgspec.json.encode((listing, read)))}", files, named_root)
+    behind: list[object] = [others] if others else []
+    if named_root or mentions(_clues(fingerprint, given)):
+        behind.append((sorted(fingerprint.inputs.items()), sorted(fingerprint.packages.items())))
+    if behind:
+        return Output(f"paths:{digest(msgspec.json.encode((listing, *behind)))}", files, named_root)
     return Output(f"content:{digest(msgspec.json.encode(listing))}", files)
 
 
-def identify_unread(path: str, token: str) -> Output:
-    if os.path.isfile(path) and os.access(path, os.R_OK):
+def identify_unread(path: str, token: str, hashed_up_to: int = -1) -> Output:
+    """An output that is known by its attempt. A hash, if any, serves only to notice an alteration."""
+    if readable := os.path.isfile(path) and os.access(path, os.R_OK):
         os.close(os.open(path, os.O_RDONLY))  # until a file is opened, NFS may give a size from before it was finished
     status = os.stat(path)
-    files = {"": (status.st_size, status.st_mtime_ns, "")} if stat.S_ISREG(status.st_mode) else {}
+    hashed = file_digest(path) if readable and status.st_size <= hashed_up_to else ""
+    files = {"": (status.st_size, status.st_mtime_ns, hashed)} if stat.S_ISREG(status.st_mode) else {}
     return Output(f"attempt:{token}", files)
 
 
@@ -108,6 +118,17 @@ def _spellings(paths: Iterable[str]) -> list[bytes]:
 @functools.cache
 def _root_spellings(root: str) -> list[bytes]:
     return _spellings([root])
+
+
+def _tracking(roots: list[bytes], tasks: Collection[str], given: list[str]) -> Callable[[str], bool]:
+    """Tells whether a path leads into a literal input, a task's folder or a package."""
+    inputs = functools.cache(lambda: tuple(map(os.fsdecode, _spellings(given))))
+
+    def is_tracked(path: str) -> bool:
+        tops = (path.removeprefix(f"{os.fsdecode(root)}/").partition("/")[0] for root in roots)
+        return any(top in tasks or top == PACKAGES for top in tops) or path.startswith(inputs())
+
+    return is_tracked
 
 
 def _without(roots: list[bytes], content: bytes) -> bytes:

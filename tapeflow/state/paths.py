@@ -20,6 +20,8 @@ SCRIPT_FILE = "ducttape_task.sh"
 INVALIDATED_FILE = "ducttape.INVALIDATED"
 METRICS_FILE = "metrics.jsonl"
 
+LOCK_SUFFIX = ".LOCK"  # of ducttape's file beside a realization's folder
+
 
 class Paths:
     def __init__(self, workflow: Workflow) -> None:

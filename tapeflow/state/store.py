@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tapeflow.errors import RunError, TapeflowError, abridged, short_path
 from tapeflow.files import list_names
 from tapeflow.state import attic
+from tapeflow.state.adoption import is_locked
 from tapeflow.state.assess import PENDING, Assessor
 from tapeflow.state.attempt import Attempt
 from tapeflow.state.fingerprint import Fingerprints, Known
@@ -112,6 +113,8 @@ class Store:
     def set_aside(self, node: Node) -> str | None:
         """Move the node's folder to the attic, under a claim. Gives its new path, if there was anything to move."""
         home, folder = self.paths.home(node), self.folder(node)
+        if is_locked(folder):
+            raise TapeflowError(f"a ducttape that is still running holds the lock on {node.key}")
         if is_alias(home):
             os.unlink(home)
         if not list_names(folder) and (os.path.isdir(folder) or not os.path.lexists(folder)):
@@ -139,7 +142,12 @@ class Store:
     def warnings(self, assessments: Known) -> list[str]:
         """What to know before running all that is not done."""
         waiting = [node for node in self.graph.nodes if assessments.get(node.key, _DONE).state != "done"]
-        return [*self.doubts(), *self._old_paths(waiting, assessments), *self._surviving_links(waiting, assessments)]
+        return [
+            *self.doubts(),
+            *self._old_paths(waiting, assessments),
+            *self._surviving_links(waiting, assessments),
+            *self._shared_outputs(waiting),
+        ]
 
     def doubts(self) -> list[str]:
         """How the results that were just found, in ducttape's folders, differ from the workflow."""
@@ -148,7 +156,7 @@ class Store:
             return []
         listed = abridged([f"{key} ({'; '.join(found)})" for key, found in doubts.items()])
         return [
-            f"these results of ducttape's are kept, though the workflow differs: {listed}. `invalidate` reruns them."
+            f"these results of ducttape's are kept, though they may be out of date: {listed}. `invalidate` reruns them."
         ]
 
     def _old_paths(self, waiting: list[Node], assessments: Known) -> Iterator[str]:
@@ -179,6 +187,15 @@ class Store:
                 f"an output links to a folder that does not go to the attic: {abridged(links)}. "
                 "If the task writes there, it will find its old work; move that away to start afresh."
             )
+
+    def _shared_outputs(self, waiting: list[Node]) -> Iterator[str]:
+        for task in dict.fromkeys(node.task for node in waiting):
+            for name, file in task.outputs.items():
+                if task.points and os.path.normpath(file).startswith(("/", "../")) and file != os.devnull:
+                    yield (
+                        f"output '{name}' of {task.name} lies outside its folder, so every realization writes the "
+                        f"same {file}, and a consumer may read another's. Give it a plain name."
+                    )
 
     def _parents(self, node: Node) -> Known:
         """The parents as their folders show them, fresh or not: that is what the node reads."""

@@ -1,5 +1,9 @@
 """Output folders that ducttape wrote."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.results import output, ran, reasons, snapshot, states
@@ -108,3 +112,32 @@ def test_unlock_removes_ducttapes_locks(project):
     lock = project.write("out/Data/V.b.LOCK", "host:123")
     assert project("unlock").status == 2 and lock.exists()
     assert project("unlock", "-y").status == 0 and not lock.exists()
+
+
+def test_work_that_a_living_ducttape_has_in_hand_is_left_alone(project):
+    output(project, "Data/V.b", "ducttape_exit_code.txt").unlink()
+    lock = project.write("out/Data/V.b.LOCK", "")
+    # Java's FileChannel.lock is this lock.
+    holder = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", holder, lock], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as held:
+        held.stdout.readline()
+        assert states(project)["Data/V.b"] == "running"
+        assert ran(project, status=1) == set()
+        assert project("purge", "-y").status == 2
+        assert project("unlock", "-y").status == 0 and lock.exists()
+        assert output(project, "Data/V.b").exists()
+        held.communicate(b"\n")
+    assert "Data/V.b" in ran(project)
+
+
+def test_a_consumer_that_ducttape_left_stale_is_told(project):
+    os.utime(output(project, "Train", "ducttape_exit_code.txt"), (1, 1))
+    assert "finished it before Data/Baseline.baseline" in project("status").err
+
+
+def test_another_input_file_is_told(tmp_path):
+    project = Project(tmp_path, "task T < in=new.txt > out { cp $in $out }")
+    project.write("new.txt", "")
+    for name, told in ("old.txt", True), ("new.txt", False):
+        as_ducttape_left_it(project, "T/Baseline.baseline", "", f'export in="/old/{name}"\n cp $in $out ')
+        assert ("ducttape ran it with in=" in project("status").err) == told

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tapeflow.state import identity, inputs
+from tapeflow.state import identity, inputs, mentions
 from tests.support.results import output, ran, reasons, states
 from tests.support.workflows import Project
 
@@ -345,3 +345,48 @@ def test_a_fork_outlasts_its_parents_resumption_but_not_a_fresh_start(tmp_path):
     assert output(project, "Fork").read_text() == "2\n"
     project.edit("await_from=step1", "await_from=step2")
     assert reasons(project, "Fork") == [".await_from: step1 -> step2"]
+
+
+ELSEWHERE = """
+    task Name > out :: store="%s" lr=1 { %s }
+    task Use < in=$out@Name > out { %s > $out }
+"""
+
+
+@pytest.mark.parametrize(
+    ("store", "naming", "reading"),
+    [
+        ("scratch", "mkdir -p $store; echo $lr > $store/w; echo $store > $out", "cat $(cat $in)/w"),
+        ("out/scratch", "echo $lr > $store; echo $store > $out", "cat $(cat $in)"),
+        ("scratch", "echo $lr > $store.bin; echo 0.5 $store > $out", "cat $(cut -d' ' -f2 $in).bin"),
+        ("a b", 'echo $lr > "$store"; echo "$store" > $out', 'cat "$(cat $in)"'),
+    ],
+)
+def test_an_output_that_names_work_kept_elsewhere_reruns_its_consumers(tmp_path, store, naming, reading):
+    project = finished(tmp_path, ELSEWHERE % (tmp_path / store, naming, reading))
+    project.edit("lr=1", "lr=22")
+    ran(project)
+    assert output(project, "Use").read_text() == "22\n"
+
+
+@pytest.mark.parametrize(("most", "expected"), [(10, {"Name"}), (1, {"Name", "Use"})])
+def test_a_named_folder_that_stays_as_it_is_reruns_nothing_unless_it_is_too_large(
+    tmp_path, monkeypatch, most, expected
+):
+    monkeypatch.setattr(mentions, "MOST_ENTRIES", most)
+    project = finished(tmp_path, ELSEWHERE % (tmp_path / "data", "echo $store > $out", "cat $in"), **{"data/a": "1"})
+    project.edit("lr=1", "lr=2")
+    assert ran(project) == expected
+
+
+def test_realizations_that_write_one_file_are_warned_of_and_not_all_done(tmp_path):
+    text = "task T > out=../shared :: k=(K: a=1 b=2) { echo $k > $out; touch -t 200${k}01010000 $out }"
+    project = Project(tmp_path, text)
+    assert "every realization writes the same ../shared" in project("run", "-j1").err
+    assert states(project) == {"T": "stale", "T/K.b": "done"}
+
+
+def test_an_output_may_be_the_whole_folder(tmp_path):
+    project = finished(tmp_path, "task T > all=. { echo 1 > a }")
+    assert project("invalidate", "-y").status == project("mark-done", "-y").status == 0
+    assert ran(project) == set()
