@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from megatron_lite.errors import RunError
 
@@ -16,6 +18,34 @@ class Stopped(RunError):
     exit_status = os.EX_TEMPFAIL
 
 
+class _Output:
+    """Standard output that outlives its reader: in `train | tee log`, the signal that asks for a save also ends tee."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.is_broken = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(lambda: self.stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self.stream.flush)
+
+    def _try(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except BrokenPipeError:
+            self.is_broken = True
+            broken = [number for number in (1, 2) if os.path.sameopenfile(number, self.stream.fileno())]
+            with open(os.devnull, "w") as nowhere:
+                for number in broken:
+                    os.dup2(nowhere.fileno(), number)
+
+
 class StopRequest:
     """Until `listen` there is nothing to save, so a signal ends the process as usual."""
 
@@ -23,6 +53,7 @@ class StopRequest:
         self._signalled = False
         self._interrupted = False
         self._previous: dict[int, Any] = {}
+        self._output = _Output(sys.stdout)
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def __enter__(self) -> Self:
@@ -31,14 +62,17 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        sys.stdout = self._output.stream
 
     def listen(self) -> None:
         self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        sys.stdout = self._output
 
     @property
     def made(self) -> bool:
         """A rank outlives torchrun, which dies of SIGUSR1 or SIGKILL without a word; nobody could stop it later."""
-        return self._signalled or (self._torchrun is not None and self._torchrun != os.getppid())
+        orphaned = self._torchrun is not None and self._torchrun != os.getppid()
+        return self._signalled or self._output.is_broken or orphaned
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         # Under torchrun one Ctrl-C can arrive twice, so only a lone process takes the second as "now".

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -22,6 +23,19 @@ import os
 if os.environ.get("RANK") == "1":
     from megatron_lite.train.step import ParallelModel
     ParallelModel.train_step = lambda *arguments, **options: 1 / 0
+"""
+PRINTER = """
+import sys
+from megatron_lite.train.signals import StopRequest
+
+with StopRequest() as stop:
+    stop.listen()
+    assert not stop.made
+    print("iteration 1", flush=True)
+    assert stop.made
+print("saved", flush=True)
+print("stopped on request", file=sys.stderr)
+sys.exit(75)
 """
 STEP = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2"}
 
@@ -62,6 +76,14 @@ def test_a_signal_to_the_launcher_saves_and_exits(tmp_path, command, start):
     assert description.layout.dp == 2
     assert output.splitlines()[-1].startswith(f"error: stopped on request at step {description.step} ")
     assert output.count("error") == 1
+
+
+def test_losing_the_reader_of_the_output_asks_for_a_stop():
+    reading, writing = os.pipe()
+    os.close(reading)
+    status = subprocess.run([sys.executable, "-c", PRINTER], stdout=writing, stderr=writing).returncode
+    os.close(writing)
+    assert status == 75
 
 
 def test_a_killed_rank_ends_the_job_and_is_named(command, start):
