@@ -24,6 +24,8 @@ COMMANDS = (
     "repo",
 )
 INTERRUPTED = 130
+# Not for users: how scripts/start.py hands a script over from an interpreter that lacks this package.
+_AS_SCRIPT = "--as-script"
 
 
 def run_script(work: Callable[[], object]) -> None:
@@ -47,9 +49,18 @@ def _describe() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == [_AS_SCRIPT]:
+        sys.argv = arguments[1:]
+        name = os.path.basename(sys.argv[0]).removesuffix(".py")
+        run_script(lambda: importlib.import_module(f"megatron_lite.cli.megatron.{name}").main())
+    else:
+        _run_command(arguments)
+
+
+def _run_command(arguments: list[str]) -> None:
     import typer
 
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
     app = typer.Typer(
         callback=_describe,
         no_args_is_help=True,

@@ -1,7 +1,7 @@
 """Train with Megatron-LLM's flags, alone or under torchrun."""
 
-from megatron_lite.cli.main import run_script
-from megatron_lite.cli.megatron.finetune import main
+import runpy
+from pathlib import Path
 
 if __name__ == "__main__":
-    run_script(main)
+    runpy.run_path(str(Path(__file__).resolve().parent / "start.py"))["start"](__file__)

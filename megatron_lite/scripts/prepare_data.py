@@ -1,7 +1,7 @@
 """Filter and slice a corpus, and write it as JSON Lines."""
 
-from megatron_lite.cli.main import run_script
-from megatron_lite.cli.megatron.prepare_data import main
+import runpy
+from pathlib import Path
 
 if __name__ == "__main__":
-    run_script(main)
+    runpy.run_path(str(Path(__file__).resolve().parent / "start.py"))["start"](__file__)

@@ -1,7 +1,7 @@
 """Cut a checkpoint for another layout."""
 
-from megatron_lite.cli.main import run_script
-from megatron_lite.cli.megatron.checkpoint_util import main
+import runpy
+from pathlib import Path
 
 if __name__ == "__main__":
-    run_script(main)
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "start.py"))["start"](__file__)

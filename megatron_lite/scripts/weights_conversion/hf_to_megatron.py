@@ -1,7 +1,7 @@
 """Convert a Hugging Face model to a release checkpoint."""
 
-from megatron_lite.cli.main import run_script
-from megatron_lite.cli.megatron.hf_to_megatron import main
+import runpy
+from pathlib import Path
 
 if __name__ == "__main__":
-    run_script(main)
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "start.py"))["start"](__file__)

@@ -1,7 +1,7 @@
 """Export a checkpoint as a Hugging Face model."""
 
-from megatron_lite.cli.main import run_script
-from megatron_lite.cli.megatron.megatron_to_hf import main
+import runpy
+from pathlib import Path
 
 if __name__ == "__main__":
-    run_script(main)
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "start.py"))["start"](__file__)
