@@ -10,8 +10,10 @@ global {
     # [Dataset:*] gathers the datasets that the plan names, not all of them.
     tapeflow_globs=plan
 
-    # A hub name, or the absolute path of a folder.
+    # A name on the Hugging Face hub.
     model=(Size: 135M=HuggingFaceTB/SmolLM2-135M 360M=HuggingFaceTB/SmolLM2-360M)
+    # Or a folder, which then takes its place. This one is an input, so new weights in it make the results stale.
+    model_folder=/dev/null
     tp=(TP: 2 1 4)
     pp=(PP: 1 2)
 
@@ -26,6 +28,8 @@ global {
         anneal=(Dataset: ca=60 en=20 en_ca=20)
     )
     held_out_share=0.12
+    # More for `prepare`, such as "--key body", "--format paragraphs" or "--skip-bad". It may branch by Dataset.
+    prepare_flags=""
 
     pretrain_length="36 steps"
     anneal_length="12 steps"
@@ -46,12 +50,9 @@ global {
     time=""
 }
 
+# With (Dataset: ca en) it would train on those two alone, beside the results of all three.
 plan annealing {
     reach Results, Export via (Dataset: *)
-}
-
-plan without_parallel_text {
-    reach Results, Export via (Dataset: ca en)
 }
 
 plan data {
@@ -74,22 +75,32 @@ task Corpus
     python3 "$extract" ./*.whl ca .
 }
 
+task Convert < model_folder=@ > converted :: model=@ {
+    if [[ $model_folder != /dev/null ]]; then
+        model=$model_folder
+    elif [[ $model != [!.]*/* ]]; then
+        echo "error: '$model' is not a hub name such as owner/name. Give a folder as model_folder instead." >&2
+        exit 2
+    fi
+    megatron-lite convert "$model" "$converted"
+}
+
 task Prepare
     < corpus=@
     > text=text.jsonl held_out=held_out.jsonl
     :: slice=(Stage: pretrain=--tokens anneal=--skip-tokens)
-    :: pretrain_words=@ language_pair=@ held_out_share=@
+    :: pretrain_words=@ language_pair=@ held_out_share=@ prepare_flags=@
 {
-    megatron-lite prepare "$corpus" --to "$text" "$slice" "$pretrain_words" \
+    megatron-lite prepare "$corpus" --to "$text" "$slice" "$pretrain_words" $prepare_flags \
         --held-out "$held_out" --held-out-share "$held_out_share" ${language_pair:+--languages "$language_pair"}
 }
 
 task Preprocess
-    < text=@Prepare
+    < text=@Prepare converted=@Convert
     > tokens
-    :: model=@ dataset=@
+    :: dataset=@
 {
-    megatron-lite preprocess "$text" --tokenizer "$model" --to "$tokens/$dataset"
+    megatron-lite preprocess "$text" --tokenizer "$converted/release/model" --to "$tokens/$dataset"
 }
 
 task Mix
@@ -97,14 +108,11 @@ task Mix
     > mix=mix.txt
     :: datasets=$dataset[Dataset:*] weights=$weight[Dataset:*] seq_length=@
 {
-    # Globs over one branch point line up with each other.
-    tokens=($tokens) datasets=($datasets) weights=($weights) entries=()
+    # Globs over one branch point line up with each other. Paths may hold spaces, so they are parted where a / follows.
+    readarray -t tokens <<< "${tokens// \//$'\n'/}"
+    datasets=($datasets) weights=($weights) entries=()
     for i in "${!tokens[@]}"; do entries+=("${weights[i]}" "${tokens[i]}/${datasets[i]}"); done
     megatron-lite mix "${entries[@]}" --seq-length "$seq_length" --to "$mix"
-}
-
-task Convert > converted :: model=@ {
-    megatron-lite convert "$model" "$converted"
 }
 
 task Reshard < converted=@Convert > sharded :: tp=@ pp=@ {
@@ -149,7 +157,8 @@ task Evaluate
     :: datasets=$dataset[Dataset:*] seq_length=@
     :: .gpus=@ .cpus=@ .mem=@ .submitter=@ .partition=@ .account=@ .time=@
 {
-    held_out=($held_out) datasets=($datasets) sets=()
+    readarray -t held_out <<< "${held_out// \//$'\n'/}"
+    datasets=($datasets) sets=()
     for i in "${!held_out[@]}"; do sets+=(--text "${datasets[i]}=${held_out[i]}"); done
     megatron-lite eval "$weights" "${sets[@]}" --seq-length "$seq_length" --to "$scores" | tee "$table"
 }

@@ -10,11 +10,11 @@ from tapeflow.errors import TapeflowError, abridged, printable, suggest
 
 def command(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the copy goes.")],
-    recipe: Annotated[str, Argument(help="workflow, tootsie, ladder, stage2 or microanneal.")] = "workflow",
+    name: Annotated[str, Argument(help="workflow, tootsie, ladder, stage2 or microanneal.")] = "workflow",
 ) -> None:
     """Copy a bundled workflow, and the files it needs, into DIR."""
     bundled = _bundled_folder()
-    name = recipe.removesuffix(".tape")
+    name = name.removesuffix(".tape")
     known = [path.stem for path in bundled.glob("*.tape")]
     if name not in known:
         raise TapeflowError(f"there is no bundled workflow '{name}'", hint=suggest(name, known))

@@ -29,12 +29,15 @@ def has_examples(page):
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name)
 def test_examples(page, tmp_path):
+    # Newcomers follow the tutorial in any folder, so the bundled workflow has to bear a space.
+    folder = tmp_path / ("my work" if page.name == "tutorial.md" else "work")
+    folder.mkdir()
     for language, title, text in BLOCK.findall(page.read_text()):
         if title:
-            (tmp_path / title).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / title).write_text(text)
+            (folder / title).parent.mkdir(parents=True, exist_ok=True)
+            (folder / title).write_text(text)
         elif language in PROGRAMS:
-            assert "Traceback" not in run(*PROGRAMS[language], text, cwd=tmp_path)
+            assert "Traceback" not in run(*PROGRAMS[language], text, cwd=folder)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -1,0 +1,76 @@
+"""What a newcomer gets wrong first: where a model lies, which Python runs, and a space in a path."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import run
+from tests.support.paths import ROOT
+from tests.support.tiny_workflow import WORKFLOW
+
+SCRIPTS = ROOT / "megatron_lite/scripts"
+
+
+def attempt(*command, **options):
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def other_python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other")
+    venv.create(folder, symlinks=True)
+    return folder / "bin/python"
+
+
+def test_a_script_runs_under_a_python_without_the_package(tmp_path, other_python):
+    (tmp_path / "in.txt").write_text("one two\n")
+    (tmp_path / "old.tape").write_text(
+        f'task Dump < corpus=in.txt > out :: repo="{SCRIPTS}" {{\n'
+        '  ! python -c "import megatron_lite" 2>/dev/null || exit 9\n'
+        '  python "$repo/prepare_data.py" --dataset_path "$corpus" --output "$out"\n'
+        "}\n"
+    )
+    not_activated = os.environ | {"PATH": f"{other_python.parent}{os.pathsep}{os.defpath}", "PYTHONPATH": ""}
+    run(Path(sys.executable).with_name("tapeflow"), "run", "old.tape", "-O", "out", cwd=tmp_path, env=not_activated)
+    assert json.loads((tmp_path / "out/Dump/Baseline.baseline/out").read_text()) == {"text": "one two"}
+
+
+@pytest.mark.parametrize("script", sorted(set(SCRIPTS.rglob("*.py")) - {SCRIPTS / "start.py"}), ids=lambda it: it.name)
+def test_a_script_that_finds_no_installation_says_so(script, other_python):
+    assert (ROOT / "megatron_lite/cli/megatron" / script.name).is_file()
+    result = attempt(other_python, script, env={"PATH": str(other_python.parent)})
+    assert result.returncode == 2 and "Activate the environment" in result.stderr
+
+
+def test_a_relative_folder_as_model_is_sent_to_model_folder(tmp_path):
+    result = attempt("tapeflow", "run", WORKFLOW, "Convert", "-O", tmp_path, "--set", "model=./my-model")
+    assert result.returncode == 1 and "Give a folder as model_folder" in result.stderr
+
+
+def test_new_weights_in_the_model_folder_make_the_results_stale(tmp_path):
+    (tmp_path / "my-model").mkdir()
+    (tmp_path / "my-model/weights").write_text("old")
+    (tmp_path / "out/Convert/Baseline.baseline/converted").mkdir(parents=True)
+    flags = [WORKFLOW, "Convert", "-O", "out", "--set", "model_folder=my-model"]
+
+    def state():
+        return json.loads(run("tapeflow", "status", *flags, "--json", cwd=tmp_path))[0]["state"]
+
+    run("tapeflow", "mark-done", *flags, "--yes", cwd=tmp_path)
+    assert state() == "done"
+    (tmp_path / "my-model/weights").write_text("new")
+    assert state() == "stale"
+
+
+@pytest.mark.parametrize("output", ["my results", "results"])
+def test_a_failure_under_a_space_gets_a_hint(tmp_path, output):
+    (tmp_path / "loose.tape").write_text("task Loose > out { echo 1 > $out; false }")
+    result = attempt("tapeflow", "run", "loose.tape", "-O", output, cwd=tmp_path)
+    assert ("has a space in its path" in result.stderr) == (" " in str(tmp_path / output))
