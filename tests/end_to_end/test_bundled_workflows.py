@@ -95,8 +95,10 @@ def test_ladder(tmp_path):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.parent.name}/{config.name}")
-def test_every_config_is_sound(config):
-    assert "0 errors" in run("tapeflow", "check", config.parent.with_suffix(".tape"), "-C", config, "--set", "tokens=/")
+def test_every_config_is_sound(config, tmp_path):
+    (tmp_path / "data/iter_0928646").mkdir(parents=True)
+    (tmp_path / config.name).write_text(re.sub(r"=/[\w/-]+", "=data", config.read_text()))
+    assert "0 errors" in run("tapeflow", "check", config.parent.with_suffix(".tape"), "-C", tmp_path / config.name)
 
 
 @pytest.mark.slow
