@@ -7,6 +7,7 @@ from tapeflow.report.terminal import say
 from tapeflow.report.text import plural
 from tapeflow.state.assess import wants_resume
 from tapeflow.state.changes import accept, apply, missing_outputs
+from tapeflow.state.fingerprint import Known
 from tapeflow.state.staleness import Assessment
 from tapeflow.state.store import Store
 from tapeflow.workflow.graph import Node
@@ -21,12 +22,23 @@ def command(request: Request, yes: Yes = False) -> None:
     if not nodes:
         say("Nothing to accept.")
         return
-    print_results(nodes, assessments)
+    print_results(nodes, _as_vouched_for(store, nodes, assessments))
     confirm(f"Accept {plural(len(nodes), 'realization')}?", yes)
     after = apply(store, accept, nodes)
     say(f"Accepted {plural(len(nodes), 'realization')}.")
     if waiting := [node.key for node in nodes if after[node.key].state == "stale"]:
         warn(f"still stale, as what they read is not done: {abridged(waiting)}", hint="`tapeflow why` shows the root.")
+
+
+def _as_vouched_for(store: Store, nodes: list[Node], assessments: Known) -> Known:
+    """Behind an input that "may change" there can be one that has, which shows once its parent counts as done."""
+    shown, accepted = dict(assessments), dict(assessments)
+    for node in nodes:
+        if record := assessments[node.key].record:
+            if (found := store.assessor.judge(node, record, accepted)).reasons:
+                shown[node.key] = found
+            accepted[node.key] = Assessment("done", (), record, record.lineage)
+    return shown
 
 
 def _is_acceptable(store: Store, node: Node, found: Assessment) -> bool:

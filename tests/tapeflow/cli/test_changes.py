@@ -156,3 +156,12 @@ def test_unlock_gives_up_on_a_machine_that_is_gone(tmp_path):
     assert (states(project), reasons(project, "T")) == ({"T": "running"}, ["on retired-node"])
     assert project("unlock", "-y").status == 0
     assert ran(project) == {"T"}
+
+
+def test_accept_shows_a_changed_input_that_a_stale_parent_would_hide(tmp_path):
+    project = Project(tmp_path, "task A > out :: lr=1 { echo $lr > $out }\ntask B < in=$out@A { cat $in }")
+    ran(project)
+    project.edit("lr=1", "lr=2")
+    ran(project, "A")
+    project.edit("echo $lr", "echo  $lr")
+    assert "input in changed: A/Baseline.baseline/out" in project("accept").out
