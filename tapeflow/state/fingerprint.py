@@ -1,5 +1,6 @@
 """Taking a realization's fingerprint, and holding a stored one against it."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 
@@ -64,8 +65,9 @@ class Fingerprints:
         """A path that moves with the workflow is kept relative to it."""
         path = source.name
         identity = self._files.identity(path) if tracked else "untracked"
-        if source.span.text.lstrip("\"'").startswith(".."):
-            path = os.path.relpath(path, self._home)
+        written = source.span.text.lstrip("\"'")
+        if written.startswith("..") or not (written.startswith(("/", "~")) or path.startswith(f"{self._home}/")):
+            path = _relative(path, self._home)
         return storable(f"{path}/".removeprefix(f"{self._home}/").removesuffix("/") or "."), identity
 
 
@@ -95,6 +97,11 @@ def restated(
             (label, restate(name, *made[label], identity) if label in made else identity) for label, identity in stored
         ]
     return msgspec.structs.replace(fingerprint, inputs=inputs)
+
+
+@functools.cache
+def _relative(path: str, home: str) -> str:
+    return os.path.relpath(path, home)
 
 
 def _label(parent: Node, output: str) -> str:

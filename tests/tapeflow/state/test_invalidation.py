@@ -119,6 +119,14 @@ def test_a_moved_or_copied_project_reruns_nothing(tmp_path):
     assert ran(Project(tmp_path / "there", CHAIN)) == set()
 
 
+def test_a_moved_project_may_keep_its_configs_beside_the_workflows_folder(tmp_path):
+    text = "import ../configs/a.tconf\ntask T < text=@ { true }"
+    files = {"../configs/a.tconf": "global { text=corpus }", "../configs/corpus": "a"}
+    finished(tmp_path / "here/flows", text, **files)
+    (tmp_path / "here").rename(tmp_path / "there")
+    assert ran(Project(tmp_path / "there/flows", text)) == set()
+
+
 @pytest.mark.parametrize(
     ("harm", "reason"),
     [
