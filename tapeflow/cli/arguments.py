@@ -73,10 +73,13 @@ class Parser(argparse.ArgumentParser):
 
         if isinstance(mark, Argument):
             count = "*" if repeats else None if default is inspect.Parameter.empty else "?"
-            action = self.add_argument(name, **settings | {"nargs": count, "metavar": mark.metavar or name.upper()})
+            settings |= {"nargs": count, "metavar": mark.metavar or name.upper()}
+            action = self.add_argument(name, **settings)
         else:
             flags = sorted(mark.names or [f"--{name.replace('_', '-')}"], key=len)
-            action = self.add_argument(*flags, dest=name, **settings, **{"action": "append"} if repeats else {})
+            if repeats:
+                settings["action"] = "append"
+            action = self.add_argument(*flags, dest=name, **settings)
             self._flags.append(flags[-1])
         action.completer = mark.completer  # type: ignore[attr-defined]  # argcomplete looks for it here
 

@@ -112,6 +112,8 @@ class Builder(Transformer):
         if len(branches) == 1 and not branches[0][0] and (sequence := _sequence(branches[0][1])):
             return ast.SequencePoint(_trimmed(name), sequence, span)
         names = [_branch_name(*branch) for branch in branches]
+        for _, value in branches[:-1]:
+            _check_no_comma(value)
         _distinct(names, "branch")
         values = {name.text: value for name, (_, value) in zip(names, branches, strict=True)}
         return ast.BranchPoint(_trimmed(name), values, span)
@@ -190,6 +192,13 @@ def _branch_name(key: Word | None, value: ast.Value) -> Word:
             "Branches are separated by spaces, not commas." if "," in name.text else hint,
         )
     return name
+
+
+def _check_no_comma(value: ast.Value) -> None:
+    """In `(Rate: a=1, b=2)` the comma would end up in the value."""
+    if isinstance(value, Word) and value.text[1:].endswith(",") and value.text == value.span.text:
+        hint = "Branches are separated by spaces, not commas. If it belongs to the value, put that in quotes."
+        raise TapeflowError(f"the value '{value.text}' ends with a comma", value.span, hint)
 
 
 def _sequence(value: ast.Value) -> ast.Sequence | None:

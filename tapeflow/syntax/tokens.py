@@ -35,6 +35,7 @@ _AFTER_A_PARENTHESIS = re.compile(f"{_POINT}|{_IN_PARENTHESES.pattern}", re.VERB
 _TRIVIA = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
 _COMMENT_SIGN = re.compile(r"/\*|\*/")
 _AFTER_A_VALUE = re.compile(r"[\s){}#]|//|/\*|\Z")
+_RUN_ON_NAME = re.compile(r"(?:[.-]\w+)+")
 _NEXT_BLOCK = re.compile(rf"""(?:{"|".join(BLOCK_KEYWORDS)})[\s{{"']|\Z""")
 _NEXT_INNER_BLOCK = re.compile(r"(?:action|of)\s")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[0-3][0-7]{2}|[0-7]{1,2}|.)")
@@ -92,6 +93,10 @@ class Scanner:
         if kind == "NAME" and self._is_keyword(word, acceptable):
             self._keyword = word.text
             return Terminal(word.text, word.span, word.text.upper())
+        if kind == "NAME" and (rest := _RUN_ON_NAME.match(self.source.text, match.end())):
+            span = Span(self.source, match.start(), rest.end())
+            hint = "A name is made of letters, digits and _ only. A file is given as name=file."
+            raise TapeflowError(f"'{span.text}' cannot be a name", span, hint)
         if kind in ("QUOTED", "LITERAL", "REFERENCE") and match.re is not _IN_BRACKETS:
             self._check_that_it_stands_alone(kind, word)
         return Terminal(_unquoted(word), word.span, "LITERAL") if kind == "QUOTED" else word
@@ -116,12 +121,20 @@ class Scanner:
             return
         span = Span(self.source, end, end + 1)
         if kind == "LITERAL" and text[end] != "$":
-            raise TapeflowError(f"a value without quotes cannot hold '{text[end]}'", span, "Put the value in quotes.")
+            raise TapeflowError(f"a value without quotes cannot hold '{text[end]}'", span, self._unquoted_hint(value))
         raise TapeflowError(
             "a value is one literal or one reference, and nothing can be joined to it",
             span,
             "Pass the parts as separate variables, and join them in the body.",
         )
+
+    def _unquoted_hint(self, value: Word) -> str:
+        sign = self.source.text[value.span.end]
+        if sign == "@" and value.text.isidentifier():
+            return f"To refer to a task, write ${value.text}@Task. Otherwise put the value in quotes."
+        if sign == "=" and self.position < value.span.start:
+            return 'If the name before this one is meant to be empty, give it "". Otherwise put the value in quotes.'
+        return "Put the value in quotes."
 
     def _body(self, start: int) -> Terminal:
         end = body_end(self.source, start, self._workflow_resumes)

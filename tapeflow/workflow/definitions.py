@@ -55,6 +55,9 @@ class Definitions:
 
     def _read(self, path: str) -> list[ast.Block]:
         """A file's blocks, with each import replaced by the blocks that it brings."""
+        if os.path.realpath(path) in self._read_already:
+            message = f"{short_path(path)} has been read already, so naming it again overrides nothing"
+            self._findings.warn(message, None, "A file is read once, where it is first named or imported.")
         blocks: list[ast.Block] = []
         pending = self._parse(path, None)[::-1]
         while pending:
@@ -119,7 +122,7 @@ class Definitions:
     def _define(self, what: str, defined: dict[str, _Named], block: _Named) -> None:
         first = defined.setdefault(block.name.text, block)
         if first is not block:
-            fix = " To override it, use a config (-C) or --set." if what == "global" else ""
+            fix = " To override it, use a config of its own (-C) or --set." if what == "global" else ""
             message = f"{what} '{block.name.text}' is defined twice"
             self._findings.error(message, block.name.span, f"The first is at {first.name.span}.{fix}")
 

@@ -177,6 +177,9 @@ class Resolver:
     def _applies(self, selector: ast.Selector, source: Value, reference: ast.Reference) -> bool:
         point, branch = selector.point.text, selector.branch.text
         if point in self._points.overridden:
+            if branch != "*":  # two grafts, such as a training and a test split, now read the same
+                message = f"this graft has no effect: the global that branched on '{point}' is overridden"
+                self._findings.warn(message, selector.point.span)
             return False
         if point not in self._points:
             hint = suggest(point, self._points.branches)

@@ -187,3 +187,11 @@ def test_check_passes_a_sound_workflow_and_writes_nothing(project):
     result = project("check")
     assert (result.status, result.out, result.err) == (0, "0 errors, 0 warnings\n", "")
     assert os.listdir(project.folder) == ["workflow.tape"]
+
+
+def test_a_body_runs_its_indented_here_document_and_reads_an_empty_stdin(tmp_path):
+    project = Project(
+        tmp_path, "task T > out {\n\tcat > $out <<-EOF\n\t\thi\n\tEOF\n\tcat >> $out\n\techo end >> $out\n}"
+    )
+    assert project("run").status == 0
+    assert (project.out / "T/Baseline.baseline/out").read_text() == "hi\nend\n"

@@ -63,6 +63,11 @@ def test_comments_within_a_branch_point_are_comments():
     [
         ("task T :: v=(K: a=1 b=2 ‸b=3) {}", "branch 'b' is named twice", "rename"),
         ("task T :: v=(K: ‸a, b) {}", "'a,' cannot name a branch", "not commas"),
+        ("task T :: v=(K: a=‸1, b=2) {}", "ends with a comma", "not commas"),
+        ("task T > ‸out.txt {}", "'out.txt' cannot be a name", "name=file"),
+        ("global { ‸learning-rate=1 }", "'learning-rate' cannot be a name", "letters"),
+        ("task T < in=out‸@U {}", "cannot hold '@'", "$out@Task"),
+        ("global { a=\n b‸=1 }", "cannot hold '='", "meant to be empty"),
         ("task T :: v=(K: a ‸x/y) {}", "'x/y' cannot name a branch", "name=value"),
         ("task T :: v=(K: ‸1..3 7) {}", "a sequence must stand alone", "one by one"),
         ("task T :: v=(K: a ‸$g) {}", "this branch needs a name", "name=value"),

@@ -199,3 +199,17 @@ def test_directives(tmp_path):
     (node,) = project.graph().nodes
     assert (node.folder, node.task.untracked) == ("T/A.2,B.2", {"code", "ids", "home"})
     assert Project(tmp_path, "global { ducttape_structure=flat } task T {}").graph().nodes[0].folder == "T"
+
+
+def test_a_graft_on_an_overridden_branch_point_is_pointed_out(tmp_path):
+    project = Project(tmp_path, "global { d=(Split: train test) } task T :: d=$d[Split:test] {}")
+    (warning,) = project.graph(settings=["d=z"]).workflow.warnings
+    assert "this graft has no effect" in warning.message
+
+
+def test_a_config_that_is_named_again_is_pointed_out(tmp_path):
+    project = Project(tmp_path, "task T :: v=@ {}")
+    for name in "ab":
+        project.write(f"{name}.tconf", f"global {{ v={name} }}")
+    (warning,) = project.graph(configs=["a.tconf", "b.tconf", "a.tconf"]).workflow.warnings
+    assert "a.tconf has been read already" in warning.message
