@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,9 +30,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def check_output(path: Path) -> None:
+    """A Path reads s3://bucket as a local folder named `s3:`, and a rename would replace a pipe or a device."""
+    if re.match(r"\w+:/", str(path)):
+        raise UserError(f"the output {str(path).replace(':/', '://', 1)} is a URL. Write a local file and upload it.")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name the file to write.")
+    if (path.exists() and not path.is_file()) or path.parent == Path("/dev"):
+        raise UserError(f"{path} is a pipe or a device. Name a file to write.")
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Give a temporary name beside `path`; what is written there becomes `path` if the block succeeds."""
+    check_output(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
