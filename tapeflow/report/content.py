@@ -239,7 +239,7 @@ def _summary(
     store: Store, summary: ast.Summary, nodes: Sequence[Node], assessments: Mapping[str, Assessment]
 ) -> Summary:
     table = summarize(store, summary, nodes, assessments)
-    points = len(table.headers) - len({column for part in summary.parts for column in part.columns})
+    points = len(table.headers) - len({(part.task.text, column) for part in summary.parts for column in part.columns})
     rows = [[printable(shorten(cell, _VALUE_WIDTH)) for cell in row] for row in table.rows]
     problems = [printable(error.message) for error in table.errors[:_PROBLEMS_PER_SUMMARY]]
     if len(table.errors) > len(problems):

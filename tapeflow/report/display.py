@@ -25,7 +25,7 @@ _TICK_SECONDS = 0.2
 _PROGRESS_LINE_SECONDS = 60
 _TAIL_LINES = 15
 _FAILURES_WITH_A_TAIL = 10
-_SPACE_HINT = 'The output folder has a space in its path. If that is the cause, write "$out" for $out, or use -O DIR.'
+_SPACE_HINT = 'The output folder has a space in its path. Write "$out" for $out, or choose another folder with -O.'
 
 Line = tuple[TextIO, tuple[Part, ...]]
 
@@ -111,7 +111,6 @@ class _Display:
         self._lines: list[Line] = []
         self._logs: dict[str, dict[TextIO, LogFollower]] = {}
         self._out, self._err = sys.stdout, sys.stderr
-        self._failed_under_a_space = False
         self._lock = threading.RLock()
 
     def tick(self) -> None:
@@ -196,13 +195,14 @@ class _Display:
     def _fail(self, event: events.Failed) -> None:
         self._leave(event.key, for_good=True)
         self._board.failed.append(event.key)
-        self._failed_under_a_space |= any(" " in path for path in event.logs)
         self._complain(*_event_line("failed", "failed", event.key, event.reason))
         tails = ((path, log_tail(path, _TAIL_LINES)) for path in event.logs)
         path, tail = next(((path, tail) for path, tail in tails if tail), ("", []))
         if len(self._board.failed) <= _FAILURES_WITH_A_TAIL:
             for line in tail:
                 self._complain(("  | ", "red"), line)
+            if _was_split(path, "\n".join(tail)):
+                self._complain(("  hint: ", "dim"), _SPACE_HINT)
         if tail:
             self._complain(("  whole log: ", "dim"), short_path(path))
         elif event.logs:
@@ -231,14 +231,20 @@ class _Display:
         for name, keys in ("failed", board.failed), ("blocked", board.blocked):
             if keys:
                 self._complain((f"  {name}: ", "red"), abridged(keys))
-        if self._failed_under_a_space:
-            self._complain(("  hint: ", "dim"), _SPACE_HINT)
 
     def _tell(self, *parts: Part) -> None:
         self._lines.append((self._out, parts))
 
     def _complain(self, *parts: Part) -> None:
         self._lines.append((self._err, parts))
+
+
+def _was_split(path: str, log: str) -> bool:
+    """Whether the log shows that bash cut a path like this one at its space."""
+    before, space, after = path.partition(" ")
+    after = after.partition("/")[0] + "/"
+    rest = log.replace(before + space + after, "")
+    return bool(space) and any(sign in rest for sign in ("ambiguous redirect", before, after))
 
 
 def _event_line(word: str, style: str, key: str, remark: str) -> tuple[Part, ...]:

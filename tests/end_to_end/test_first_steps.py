@@ -69,8 +69,8 @@ def test_new_weights_in_the_model_folder_make_the_results_stale(tmp_path):
     assert state() == "stale"
 
 
-@pytest.mark.parametrize("output", ["my results", "results"])
-def test_a_failure_under_a_space_gets_a_hint(tmp_path, output):
-    (tmp_path / "loose.tape").write_text("task Loose > out { echo 1 > $out; false }")
-    result = attempt("tapeflow", "run", "loose.tape", "-O", output, cwd=tmp_path)
-    assert ("has a space in its path" in result.stderr) == (" " in str(tmp_path / output))
+@pytest.mark.parametrize(("body", "hinted"), [("echo 1 > $out", True), ("cat $out", True), ('cat "$out"', False)])
+def test_a_path_that_was_cut_at_a_space_gets_a_hint(tmp_path, body, hinted):
+    (tmp_path / "loose.tape").write_text(f"task Loose > out {{ {body} }}")
+    result = attempt("tapeflow", "run", "loose.tape", "-O", "my results", cwd=tmp_path)
+    assert result.returncode == 1 and ("has a space in its path" in result.stderr) == hinted

@@ -192,6 +192,14 @@ def test_it_will_not_replace_a_file_that_is_no_page(project):
     assert "not an HTML file" in result.err
 
 
+def test_a_column_that_two_tasks_write_is_not_taken_for_a_branch_point(tmp_path, visit):
+    parts = " ".join(f"of {task} > X {{ echo 1 > $X; }}" for task in "AB")
+    project = Project(tmp_path, f"task A {{ true; }}\ntask B {{ true; }}\nsummary S {{ {parts} }}")
+    project("run")
+    project("report")
+    expect(visit(project.out / "report.html").locator("#summaries td.number")).to_have_text(["1", "1"])
+
+
 def test_a_broken_summary_or_metrics_file_is_a_warning(tmp_path):
     project = Project(tmp_path, "task T { echo loss=3 > $TAPEFLOW_METRICS; }\nsummary S { of T > X { exit 4; } }")
     project("run")
