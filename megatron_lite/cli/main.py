@@ -54,6 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.argv = arguments[1:]
         name = os.path.basename(sys.argv[0]).removesuffix(".py")
         run_script(lambda: importlib.import_module(f"megatron_lite.cli.megatron.{name}").main())
+    elif arguments == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"megatron-lite {version('tapeflow')}")
     else:
         _run_command(arguments)
 

@@ -18,6 +18,10 @@ def test_help_needs_no_torch(package):
     assert re.search(r"^\s+(init|preflight)\s", run(sys.executable, "-c", script, "--help"), re.MULTILINE)
 
 
+def test_version():
+    assert run("megatron-lite", "--version") == f"megatron-lite {version('tapeflow')}\n"
+
+
 @pytest.mark.slow
 def test_wheel_and_git_url(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
