@@ -59,7 +59,7 @@ def _open(path: str) -> int:
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
     except FileExistsError:
         return _open(path)
-    os.fchmod(descriptor, 0o444)
+    os.fchmod(descriptor, 0o1444)  # without the sticky bit, systemd removes it after ten days, though a task holds it
     return descriptor
 
 

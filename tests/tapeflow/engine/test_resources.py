@@ -1,10 +1,13 @@
 import os
+import shutil
 import socket
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapeflow.engine import leases
 from tapeflow.engine.queue import ReadyQueue
 from tapeflow.engine.resources import Limits, Machine, Need
 from tests.support.running import wait_until
@@ -66,6 +69,18 @@ def test_two_engines_on_one_host_never_share_a_gpu_or_a_port(live, gpus):
     assert sorted(f"{ours},{theirs}".split(",")) == gpus and our_port != their_port
     project.allow("go")
     assert second.wait() == 0
+
+
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd's cleaner of /tmp")
+def test_a_lease_outlasts_the_cleaning_of_old_files(tmp_path, monkeypatch):
+    folder, rules = tmp_path / "leases", tmp_path / "rules.conf"
+    monkeypatch.setattr(leases, "_FOLDER", str(folder))
+    held = leases.lease_gpu("0")
+    (folder / "litter").touch()
+    rules.write_text(f"e {folder} - - - 0\n")
+    subprocess.run(["systemd-tmpfiles", "--clean", rules], check=True)
+    assert not (folder / "litter").exists() and leases.lease_gpu("0") is None
+    leases.release(held)
 
 
 def test_a_port_that_is_in_use_is_passed_over():
