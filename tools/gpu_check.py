@@ -59,6 +59,7 @@ def cases(gpus: int) -> list[Case]:
         found += [
             Case("data parallel", "qwen3", plain, Layout(dp=2)),
             Case("pipeline", "gemma", plain, Layout(pp=2)),
+            Case("pipeline, one micro-batch", "llama2", plain | {"micro_batch_size": ROWS}, Layout(pp=2)),
             Case("uneven shares", "qwen2", plain | documents, Layout(tp=min(gpus, 7))),
             Case("compiled, parallel", "olmo2", compiled | documents, widest),
         ]

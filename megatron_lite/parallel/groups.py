@@ -47,6 +47,10 @@ def connect(layout: Layout, device: torch.device | None = None) -> Iterator[Grou
 
 
 def _own_device(layout: Layout) -> torch.device:
+    if layout.tp > 1:
+        # One hardware queue starts kernels in the order given: a collective before the product that it hides behind.
+        # It comes before the next line, which starts the driver.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, found = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -55,9 +59,6 @@ def _own_device(layout: Layout) -> torch.device:
             f"local rank {index} has no GPU, since only {found} are visible. "
             "Start fewer ranks on each node, or check CUDA_VISIBLE_DEVICES."
         )
-    if layout.tp > 1:
-        # One hardware queue starts kernels in the order given: a collective before the product that it hides behind.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -74,9 +75,20 @@ def _form_groups(layout: Layout, device: torch.device) -> Groups:
         dp=_own_group([[layout.rank(t, p, d) for d in dp] for t, p in product(tp, pp)]),
         ends=_own_group([sorted({ranks[0], ranks[-1]}) for ranks in pipelines]),
     )
-    # NCCL wants all of a group's ranks in its first call, and the pipeline's calls involve only neighbours.
-    groups.pp.sum(torch.zeros(1, device=device))
+    # NCCL takes a group's memory at its first call. Later in a step, torch's allocator may have left none.
+    for group in (groups.world, groups.tp, groups.dp, groups.ends):
+        group.sum(torch.zeros(1, device=device))
+    _meet_neighbours(groups.pp, device)
     return groups
+
+
+def _meet_neighbours(stages: Group, device: torch.device) -> None:
+    """NCCL wants all of a group's ranks in its first call. It opens each direction between two ranks at first use, and
+    blocks until the peer opens it too. A stage that sent its only micro-batch while awaiting the gradient would hang.
+    """
+    peers = [peer for peer in (stages.rank - 1, stages.rank + 1) if 0 <= peer < stages.size]
+    sends, receives = ([(peer, torch.zeros(1, device=device)) for peer in peers] for _ in range(2))
+    stages.exchange(sends, receives)
 
 
 def _own_group(memberships: list[list[int]]) -> Group:

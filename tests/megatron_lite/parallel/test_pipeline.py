@@ -7,7 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.layout import Layout
+from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pipeline import run, schedule
+from tests.support.ranks import run_ranks
 
 
 class Recorder:
@@ -45,3 +48,15 @@ def test_a_stage_holds_no_more_micro_batches_than_stages_remain(stage, micro_bat
         assert [each.micro_batch for each in passes if each.forward == forward] == list(range(micro_batches))
     held = list(accumulate(1 if each.forward else -1 for each in passes))
     assert (min(held), max(held)) == (0, min(4 - stage, micro_batches))
+
+
+def test_neighbours_open_both_directions_at_once_before_any_step(monkeypatch):
+    """With one micro-batch, a stage would open two directions while its peer opens one, which hangs NCCL."""
+    calls, exchange = [], Group.exchange
+
+    def noted(group, *messages):
+        calls.append([[peer for peer, _ in some] for some in messages])
+        exchange(group, *messages)
+
+    monkeypatch.setattr(Group, "exchange", noted)
+    assert run_ranks(Layout(pp=3), lambda groups: calls) == [[[peers, peers]] for peers in ([1], [0, 2], [1])]
