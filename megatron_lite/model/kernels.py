@@ -173,8 +173,11 @@ class Apex(Kernels):
         return self._norm(size, eps=self.architecture.norm_epsilon)
 
     def add_weight_gradient(self, total: Tensor, gradient: Tensor, inputs: Tensor) -> None:
-        # It reads raw memory, whatever the strides say.
-        if total.numel():
+        if inputs.dtype == torch.float32 and not inputs.is_cpu:
+            # apex would allow cuBLAS to round them to fp16, in which small gradients vanish.
+            super().add_weight_gradient(total, gradient, inputs)
+        elif total.numel():
+            # It reads raw memory, whatever the strides say.
             self._accumulate(inputs.contiguous(), gradient.contiguous(), total)
 
     def adam(self, state: AdamState, update: int, learning_rate: float, gradient_scale: float) -> None:

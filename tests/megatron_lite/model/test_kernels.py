@@ -125,6 +125,14 @@ def test_apex_trains_the_same_model(libraries):
     assert set(counts) == {"adam", "accumulate", "norm"}
 
 
+@pytest.mark.parametrize(("dtype", "by_apex"), [(torch.bfloat16, 1), (torch.float32, 0)], ids=str)
+def test_apex_is_not_given_fp32_products_on_a_gpu(dtype, by_apex, libraries):
+    apex = kernels.Apex(steps.start("llama2")[1], steps.settings(), torch.device("meta"))
+    total = torch.zeros(8, 8, device="meta")
+    apex.add_weight_gradient(total, total.to(dtype), total.to(dtype))
+    assert calls.pop("accumulate", 0) == by_apex
+
+
 def test_transformer_engine_trains_the_same_model(libraries):
     settings = steps.settings(fp8="delayed", recompute="full")
     shape = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 32, "num_attention_heads": 5}
