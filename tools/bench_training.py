@@ -151,8 +151,12 @@ def profile(step: Step, options: argparse.Namespace) -> dict[str, float]:
         timed(step, options)
     times: Counter[str] = Counter()
     for event in profiler.key_averages():
-        if (event.device_type == torch.autograd.DeviceType.CUDA) == options.cuda:
-            part = next(part for part, pattern in PARTS.items() if re.search(pattern, event.key))
+        on_gpu = event.device_type == torch.autograd.DeviceType.CUDA
+        # On a GPU, a named range has the time of its kernels once more.
+        if on_gpu == options.cuda and not (on_gpu and event.is_user_annotation):
+            # The compiler names its elementwise kernels after their neighbours too.
+            name = event.key.partition("_fused")[0] if event.key.startswith("triton") else event.key
+            part = next(part for part, pattern in PARTS.items() if re.search(pattern, name))
             times[part] += event.self_device_time_total if options.cuda else event.self_cpu_time_total
     return {part: times[part] / max(times.total(), 1) for part in PARTS}
 

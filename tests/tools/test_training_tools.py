@@ -12,7 +12,10 @@ from megatron_lite.parallel.buckets import Bucket
 from tests.support.paths import ROOT
 from tools import gpu_check
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the tools themselves")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the tools themselves"),
+]
 
 
 def test_the_benchmark_reports_every_contestant():
