@@ -1,6 +1,7 @@
 """The command line that submits an attempt to Slurm."""
 
 import math
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -43,7 +44,7 @@ def sbatch_arguments(
         "--export=ALL",
         *demand.sbatch_flags,
         *_restart_flags(demand),
-        *([f"--dependency={','.join(after)}", "--kill-on-invalid-dep=yes"] if after else []),
+        *(_dependency_flags(demand, after) if after else []),
         f"--job-name={job_name(key, token)}",
         f"--chdir={folder}",
         f"--output={journal.replace('%', '%%')}.log",
@@ -65,6 +66,12 @@ def _resource_flags(demand: Demand) -> list[str]:
         "time": math.ceil(demand.time / 60),
     }
     return [f"--{name}={value}" for name, value in values.items() if value]
+
+
+def _dependency_flags(demand: Demand, after: Sequence[str]) -> list[str]:
+    """sbatch keeps only the last --dependency, so ours repeats the user's."""
+    own = re.findall(r"(?:^| )(?:--dependency[= ]|-d ?)(\S+)", " ".join(demand.sbatch_flags))[-1:]
+    return [f"--dependency={','.join([*own, *after])}", "--kill-on-invalid-dep=yes"]
 
 
 def _restart_flags(demand: Demand) -> list[str]:

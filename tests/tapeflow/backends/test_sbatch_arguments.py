@@ -27,3 +27,10 @@ def test_a_partitions_limit_is_announced_by_slurm():
 
 def test_a_percent_sign_in_the_path_is_no_pattern():
     assert "--output=/100%%/1.log" in arguments()
+
+
+def test_a_users_dependency_holds_beside_ours():
+    for flags in (("--dependency=afterok:7",), ("-d", "afterok:7")):
+        demand = msgspec.structs.replace(RESUMING, sbatch_flags=flags)
+        given = sbatch_arguments("T/R", "token", "/1", "/T/R", [], demand, ["afterok:9"])
+        assert [flag for flag in given if flag.startswith("--dependency")][-1] == "--dependency=afterok:7,afterok:9"
