@@ -73,6 +73,8 @@ def _declare(parser: Parser, command: Callable[..., object]) -> list[str]:
 
 
 def _without_a_command(arguments: list[str]) -> int:
+    from importlib.metadata import version
+
     import argcomplete
 
     parser = Parser(
@@ -83,12 +85,13 @@ def _without_a_command(arguments: list[str]) -> int:
     parser.add_argument(
         "--completion", choices=("bash", "zsh", "fish"), help='For your shell: eval "$(tapeflow --completion bash)"'
     )
+    parser.add_argument("--version", action="version", version=f"tapeflow {version('tapeflow')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in COMMANDS:
         command = _command(name)
         _declare(commands.add_parser(name, help=command.__doc__), command)
     argcomplete.autocomplete(parser)
-    if arguments and arguments[0].partition("=")[0] not in ("-h", "--help", "--completion"):
+    if arguments and arguments[0].partition("=")[0] not in ("-h", "--help", "--completion", "--version"):
         parser.error(f"a command or a workflow file must come before '{arguments[0]}'")
     if shell := parser.parse_args(arguments).completion:
         print(argcomplete.shellcode(["tapeflow"], shell=shell))

@@ -48,3 +48,7 @@ def test_wheel_and_git_url(tmp_path):
     run(programs / "pip", "install", "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}")
     run(programs / "tapeflow", "init", "from_git", "ladder", **outside)
     assert "Results/Baseline.baseline" in run(programs / "tapeflow", "list", "from_git/ladder.tape", **outside)
+
+
+def test_version():
+    assert run("tapeflow", "--version") == f"tapeflow {version('tapeflow')}\n"
