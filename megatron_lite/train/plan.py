@@ -2,14 +2,17 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
+import torch
 
 from megatron_lite.data.blending import normalise
 from megatron_lite.errors import UserError, suggest, warn
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.recipe.differences import Difference, differences
 from megatron_lite.recipe.spec import Checkpoints, Recipe
+from megatron_lite.train.exclusive import exclusive_use
 from megatron_lite.train.feed import Feed
 from megatron_lite.train.history import CHANGEABLE, Share, Training, changed_past, refuse_changes
 from megatron_lite.train.options import MegatronOptions
@@ -41,7 +44,12 @@ def make_plan(recipe: Recipe, megatron: MegatronOptions | None, groups: Groups, 
     # The loaders may warn at any time, and would on every rank.
     warn_once = warn if groups.world.rank == 0 else lambda message: None
     _check_saves(recipe.checkpoints)
+    if recipe.checkpoints.folder and groups.world.rank == 0:
+        resources.enter_context(exclusive_use(Path(recipe.checkpoints.folder)))
+    # No rank may look for the newest checkpoint while another run can still add one.
+    groups.world.sum(torch.zeros(1))
     start = find_start(recipe, megatron)
+    _check_outside_the_parent(recipe.checkpoints.folder, start)
     feed = Feed(recipe, start, groups, warn_once)
     resources.callback(feed.loader.close)
     feed.check_batch_sizes(start.progress.clock)
@@ -58,6 +66,14 @@ def _check_saves(saves: Checkpoints) -> None:
     for key in saves.allow_changes:
         if key not in CHANGEABLE:
             raise UserError(f"allow_changes: '{key}' is not a setting that a resume checks. {suggest(key, CHANGEABLE)}")
+
+
+def _check_outside_the_parent(folder: str | None, start: Start) -> None:
+    if folder and start.stored and start.stored.path.resolve() == Path(folder).resolve():
+        raise UserError(
+            f"{folder} is the model that this run starts from. Saves there would be read in its place from now on. "
+            "Save to another folder."
+        )
 
 
 def _training(recipe: Recipe, start: Start, feed: Feed) -> Training:
