@@ -82,7 +82,7 @@ def _doubts_about_data(plan: Plan) -> Iterator[str]:
         return
     earlier = start.training.recipe.data
     if "cursors" not in start.kept and earlier.seed == data.seed:
-        yield f"{len(shared)} of the parent's sources start over with the same seed, so its text can come again"
+        yield f"the same seed starts {len(shared)} of the parent's sources over, so its text can come again"
     if data.split and earlier.split != data.split:
         yield f"the parent's split was {earlier.split}, so it may have trained on what {data.split} now holds out"
 

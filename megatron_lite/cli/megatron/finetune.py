@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from megatron_lite.cli.megatron.finetune_flags import parse_flags
+from megatron_lite.errors import warn
 from megatron_lite.train.failures import first_error_only, warnings_once
 
 
@@ -16,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         with warnings_once():
             recipe, options = translate(flags, int(os.environ.get("WORLD_SIZE", "1")))
+            if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+                warn("CUDA_VISIBLE_DEVICES is empty, which hides every GPU, so this run is on the CPU")
         if os.environ.get("RANK", "0") == "0":
             for reason, names in flags.without_effect.items():
                 print(f"no effect ({reason}): {' '.join(names)}")

@@ -9,7 +9,7 @@ from megatron_lite.errors import UserError, suggest
 from megatron_lite.families import FAMILIES
 
 
-def _number(kind: type, meaning: str, fits: Callable[[Any], bool]) -> Callable[[str], Any]:
+def _checked(kind: type, meaning: str, fits: Callable[[Any], bool]) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if fits(value := kind(text)):
@@ -21,11 +21,13 @@ def _number(kind: type, meaning: str, fits: Callable[[Any], bool]) -> Callable[[
     return parse
 
 
-_POSITIVE = _number(int, "a whole number above 0", lambda value: value > 0)
-_NATURAL = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
-_AMOUNT = _number(float, "a number, 0 or more", lambda value: 0 <= value < math.inf)
-_SCALE = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
-_SHARE = _number(float, "a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+_POSITIVE = _checked(int, "a whole number above 0", lambda value: value > 0)
+_NATURAL = _checked(int, "a whole number, 0 or more", lambda value: value >= 0)
+_AMOUNT = _checked(float, "a number, 0 or more", lambda value: 0 <= value < math.inf)
+_SCALE = _checked(float, "a number above 0", lambda value: 0 < value < math.inf)
+_SHARE = _checked(float, "a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+# Taken as absent, an empty variable would mean random weights, or a run that saves nothing.
+_FOLDER = _checked(str, "a folder. Check the variable that the calling script passes", bool)
 
 # Group -> flags -> (type or choices, default). `bool` is a switch, and a list of one type takes any number of values.
 HONOURED: dict[str, dict[str, tuple[Any, Any]]] = {
@@ -38,7 +40,7 @@ HONOURED: dict[str, dict[str, tuple[Any, Any]]] = {
         "transformer_impl": (("local", "transformer_engine"), "local"),
     },
     "checkpoints": {
-        "load save": (str, None),
+        "load save": (_FOLDER, None),
         "load_iters": (_NATURAL, None),
         "save_interval": (_POSITIVE, None),
         "use_checkpoint_args finetune annealing no_load_optim no_save_optim": (bool, False),

@@ -12,7 +12,7 @@ from megatron_lite.checkpoint.opened import Checkpoint
 from megatron_lite.cli.megatron.finetune_flags import note_no_effect, require
 from megatron_lite.data.tokenizer import Tokenizer, load_megatron_tokenizer
 from megatron_lite.errors import UserError, warn
-from megatron_lite.families import find_family, new_architecture
+from megatron_lite.families import config_from_architecture, find_family, new_architecture
 
 _SHAPE_FLAGS = {
     "num_layers": "layers",
@@ -65,6 +65,10 @@ def architecture_from(flags: Namespace, checkpoint: Checkpoint | None, tokenizer
             f"--seq_length {flags.seq_length} is more than the model's {model.max_positions} positions. "
             "To lengthen its context, give --max_position_embeddings too."
         )
+    try:
+        config_from_architecture(model)
+    except UserError as error:
+        warn(f"this model can be trained, but not exported: {error}")
     return model
 
 
@@ -127,10 +131,15 @@ def _with_window(flags: Namespace, model: Architecture) -> Architecture:
         note_no_effect(flags, "sliding_window_size", "Megatron-LLM applies it only with --use_flash_attn")
     elif flags.seq_length <= size:
         note_no_effect(flags, "sliding_window_size", "the sequences are no longer than the window")
+    elif model.window in (size, size + 1):
+        # The number was copied from config.json, which counts the token itself. Megatron counts only the earlier ones.
+        note_no_effect(flags, "sliding_window_size", "the model has this window already")
     elif size != _HABITUAL_WINDOW:
-        # Megatron's window counts only the earlier tokens.
         return replace(model, window=size + 1, first_window_layer=0)
-    elif model.window not in (size, size + 1):
+    else:
         own = f"its window of {model.window}" if model.window else "full attention"
-        warn(f"--sliding_window_size {size} is set aside, since scripts pass it for every model. This one keeps {own}")
+        warn(
+            f"--sliding_window_size {size} is set aside, since scripts pass it for every model. This one keeps {own}. "
+            f"To give it a window of {size} tokens, pass {size - 1}"
+        )
     return model

@@ -82,11 +82,16 @@ def _checkpoint(flags: Namespace) -> tuple[Checkpoint | None, bool]:
     if flags.use_checkpoint_args or flags.load_iters is not None:
         require(flags, "load", "with --use_checkpoint_args or --load_iters")
     newest = newest_in(flags.save or None)
-    if newest and stored_training(newest.description):
+    if newest and (training := stored_training(newest.description)):
         for name in ("finetune", "annealing", "no_load_optim"):
             note_no_effect(flags, name, "the run in --save has begun, and is resumed whole")
         # An earlier iteration of the run itself may be named.
         inside = flags.load and Path(flags.load).resolve().is_relative_to(Path(flags.save).resolve())
+        is_anneal = training.origin is not None and set(training.origin.kept) == spec.KEPT_BY_PRESET["anneal"]
+        if inside and flags.annealing and not (is_anneal or flags.no_load_optim):
+            raise UserError(
+                f"--annealing would save over the run that it starts from. Give another --save than {flags.save}."
+            )
         named = open_checkpoint(flags.load, flags.load_iters) if inside else newest
         return named if named.path.resolve().parent == newest.path.resolve().parent else newest, True
     return open_checkpoint(flags.load, flags.load_iters) if flags.load else None, False

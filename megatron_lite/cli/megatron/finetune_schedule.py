@@ -42,7 +42,12 @@ def schedules_from(flags: Namespace, batch_size: int, earlier: Checkpoint | None
         size = earlier.description.training.get(MEGATRON_ARGS, {}).get("global_batch_size", batch_size)
         past = before.batch_stages if before else stages if size == batch_size else [(0, size)]
         stages = _spliced(past, stages, progress.clock)
-        if past[-1][1] != batch_size:
+        if past[-1][1] != batch_size and not flags.eval_only:
+            if progress.clock == _step_count(flags, stages):
+                raise UserError(
+                    f"{earlier.path} has taken all its steps with a global batch of {past[-1][1]}, so {batch_size} "
+                    "would never be used. Restore it, train for longer, or save to an empty folder to start anew."
+                )
             warn(f"the global batch was {past[-1][1]}, and is {batch_size} from here on. The rate is not rescaled")
     found = Schedules(
         _step_count(flags, stages),

@@ -1,5 +1,6 @@
 """finetune.py's flags, and the traps in the workflows that call it."""
 
+import json
 import re
 import shutil
 
@@ -72,6 +73,8 @@ def hf_copy(tmp_path):
         (["--valid_data_path", CORPUS_B], "do not go together"),
         (["--split", "most"], "the split 'most'"),
         (["--load", MEGATRON / "data"], "holds no model"),
+        (["--load", ""], "--load: '' is not a folder"),
+        (["--save", ""], "--save: '' is not a folder"),
         (["--load_iters", 5], "no checkpoint of step 5"),
         (["--load", MEGATRON / "ckpt/iter_tp1_pp1", "--train_iters", 5], "--train_iters is the iteration to stop at"),
         (["--allow_changes", "leaning_rate"], "Did you mean 'learning_rate'?"),
@@ -165,6 +168,33 @@ def test_the_habitual_window_does_not_make_a_model_local(capsys):
     flags = flags_of("--seq_length", 8192, "--max_position_embeddings", 8192)
     assert architecture_from(flags, open_checkpoint(HF_TINY), None).window is None
     assert "keeps full attention" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flag", "window"), [(8, 8), (7, 8), (16, 17)])
+def test_a_window_copied_from_the_config_is_not_widened(hf_copy, flag, window):
+    folder = hf_copy("Llama", "Mistral")
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral", "sliding_window": 8}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert recipe_of("--load", folder, "--sliding_window_size", flag).model.window == window
+
+
+def test_a_model_that_cannot_be_exported_is_named_before_it_trains(capsys):
+    shape = ("--num_layers", 1, "--hidden_size", 16, "--num_attention_heads", 2, "--model_name", "olmo2")
+    recipe_of(*shape, base=FROM_SCRATCH)
+    assert capsys.readouterr().err == ""
+    recipe_of(*shape, "--sliding_window_size", 8, base=FROM_SCRATCH)
+    assert "not exported: transformers' Olmo2ForCausalLM cannot express window = 9" in capsys.readouterr().err
+
+
+def test_saves_may_not_hide_the_model_that_they_start_from(tmp_path):
+    folder = shutil.copytree(HF_TINY, tmp_path / "model")
+    assert "Save to another folder" in finetune("--load", folder, "--save", folder, status=2).output
+    assert {path.name for path in folder.iterdir()} == {path.name for path in HF_TINY.iterdir()}
+
+
+def test_an_empty_list_of_gpus_is_pointed_out(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "hides every GPU" in finetune(*SHORT).output
 
 
 def test_added_tokens_grow_the_vocabulary(tmp_path):

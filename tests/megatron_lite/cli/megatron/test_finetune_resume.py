@@ -87,6 +87,10 @@ def test_another_global_batch_counts_from_the_resume(half, whole, size):
     assert run.curve("learning_rate") + rest.curve("learning_rate") == whole[1].curve("learning_rate")[6:]
 
 
+def test_a_finished_run_does_not_pass_for_one_with_another_batch(whole):
+    assert "16 would never be used" in finetune("--save", whole[0], "--global_batch_size", 16, status=2).output
+
+
 def test_new_weights_neither_skip_nor_repeat_samples(tmp_path):
     """Megatron-LM 457."""
     even, uneven = (("--data_path", weight, CORPUS_A, 1, CORPUS_B, "--eval_iters", 0) for weight in (1, 2))
@@ -201,6 +205,12 @@ def test_annealing_resumes_itself_but_not_the_anneal_of_another_parent(whole, fi
     megatron_lite("reshard", whole[0], tmp_path / "resharded", "--tp", 2)
     assert finetune(*flags, "--load", tmp_path / "resharded").steps() == [3, 4]
     assert "parent.step: 12 -> 6" in finetune(*flags, "--load", first_half[0], status=2).output
+
+
+def test_the_first_stage_does_not_pass_for_its_own_anneal(whole, tmp_path):
+    assert "Give another --save" in finetune("--annealing", "--load", whole[0], "--save", whole[0], status=2).output
+    finetune(*ANNEAL, "--load", whole[0], "--save", tmp_path, "--exit_interval", 3)
+    assert finetune(*ANNEAL, "--load", tmp_path, "--save", tmp_path).steps() == [4]
 
 
 def test_thawing_the_layers_between_stages_is_reported(tmp_path):
