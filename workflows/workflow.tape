@@ -12,7 +12,7 @@ global {
 
     # A name on the Hugging Face hub.
     model=(Size: 135M=HuggingFaceTB/SmolLM2-135M 360M=HuggingFaceTB/SmolLM2-360M)
-    # Or a folder, which then takes its place. This one is an input, so new weights in it make the results stale.
+    # Or a folder, with model="". This one is an input, so new weights in it make the results stale.
     model_folder=/dev/null
     tp=(TP: 2 1 4)
     pp=(PP: 1 2)
@@ -76,10 +76,10 @@ task Corpus
 }
 
 task Convert < model_folder=@ > converted :: model=@ {
-    if [[ $model_folder != /dev/null ]]; then
+    if [[ $model_folder != /dev/null && -z $model ]]; then
         model=$model_folder
-    elif [[ $model != [!.]*/* ]]; then
-        echo "error: '$model' is not a hub name such as owner/name. Give a folder as model_folder instead." >&2
+    elif [[ $model_folder != /dev/null || $model != [!.]*/* ]]; then
+        echo 'error: give either model=owner/name for the hub, or model="" and model_folder=PATH for a folder.' >&2
         exit 2
     fi
     megatron-lite convert "$model" "$converted"

@@ -49,16 +49,18 @@ def test_a_script_that_finds_no_installation_says_so(script, other_python):
     assert result.returncode == 2 and "Activate the environment" in result.stderr
 
 
-def test_a_relative_folder_as_model_is_sent_to_model_folder(tmp_path):
-    result = attempt("tapeflow", "run", WORKFLOW, "Convert", "-O", tmp_path, "--set", "model=./my-model")
-    assert result.returncode == 1 and "Give a folder as model_folder" in result.stderr
+@pytest.mark.parametrize("setting", ["model=./my-model", "model_folder=my-model"])
+def test_a_relative_folder_as_model_or_two_models_are_refused(tmp_path, setting):
+    (tmp_path / "my-model").mkdir()
+    result = attempt("tapeflow", "run", WORKFLOW, "Convert", "-O", "out", "--set", setting, cwd=tmp_path)
+    assert result.returncode == 1 and 'model="" and model_folder=PATH' in result.stderr
 
 
 def test_new_weights_in_the_model_folder_make_the_results_stale(tmp_path):
     (tmp_path / "my-model").mkdir()
     (tmp_path / "my-model/weights").write_text("old")
     (tmp_path / "out/Convert/Baseline.baseline/converted").mkdir(parents=True)
-    flags = [WORKFLOW, "Convert", "-O", "out", "--set", "model_folder=my-model"]
+    flags = [WORKFLOW, "Convert", "-O", "out", "--set", "model=", "--set", "model_folder=my-model"]
 
     def state():
         return json.loads(run("tapeflow", "status", *flags, "--json", cwd=tmp_path))[0]["state"]
