@@ -18,10 +18,14 @@ from megatron_lite.architecture import Architecture
 from megatron_lite.layout import tensor_share
 from megatron_lite.model.cpu import matmul
 from megatron_lite.model.kernels import Kernels
+from megatron_lite.parallel import collectives
 from megatron_lite.parallel.collectives import Group, find_group
 
 # Takes the gradient of a layer's outputs, and its inputs.
 WeightGradient = Callable[[Tensor, Tensor], None]
+
+# Stands in for the group where inputs hold all tokens already.
+_ALONE = Group(None)
 
 
 def _project(inputs: Tensor, weight: Tensor, widens: bool, key: str) -> Tensor:
@@ -40,7 +44,7 @@ def _project_back(
             take(gradient, inputs)
         return matmul(gradient, weight)
     # Each collective runs during the product that does not need it.
-    gathered = group.start_gather(inputs) if take else None
+    gathered = (_ALONE if len(inputs) == len(gradient) else group).start_gather(inputs) if take else None
     summed = group.start_scatter_sum(matmul(gradient, weight))
     if take and gathered:
         take(gradient, gathered())
@@ -89,8 +93,11 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, widens: bool, key: str, take: WeightGradient | None
     ) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
         ctx.widens, ctx.key, ctx.take, ctx.trained = widens, key, take, weight.requires_grad
+        if widens and take is not None and collectives.over_gloo(inputs):
+            # A CPU cannot hide a second gather behind a product, so it keeps the result of the first.
+            inputs, key = find_group(key).start_gather(inputs)(), _ALONE.key
+        ctx.save_for_backward(inputs, weight)
         return PROJECT(inputs, weight, widens, key)
 
     @staticmethod

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megatron_lite.architecture import Architecture, Shape
 from megatron_lite.errors import UserError
-from megatron_lite.layout import Kind, Piece
+from megatron_lite.layout import Kind, Piece, tensor_share
 from megatron_lite.model import cpu
 from megatron_lite.model.batch import Batcher, MicroBatch
 from megatron_lite.model.initial import Read, derive_seed
@@ -49,6 +49,9 @@ class ParallelModel:
             settings = msgspec.structs.replace(settings, frozen=get_args(TensorRole), compile=False, recompute="none")
         self.architecture, self.groups, self.settings = architecture, groups, settings
         self.kernels = choose_kernels(architecture, settings, groups.device, groups.tp.handle)
+        if not all(tensor_share(architecture, groups.tp.size, rank).heads for rank in range(groups.tp.size)):
+            # Empty tensors do not order a graph, so the compiler swaps two collectives on a rank that has no head.
+            self.kernels.compiles_blocks = False
         self.stage = Stage(architecture, groups, settings, self.kernels)
         self.optimizer = Optimizer(self.stage.buckets, settings, self.kernels)
         multiple = groups.tp.size * self.kernels.token_multiple

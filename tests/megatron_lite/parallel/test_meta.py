@@ -117,6 +117,13 @@ def test_gpu_attention_compiles_unbroken_for_any_number_of_documents(changes, gr
     assert counter.frame_count == graphs
 
 
+@pytest.mark.parametrize(("tp", "compiled"), [(2, "each block"), (3, "rotary, gate")])
+def test_blocks_are_compiled_only_if_every_rank_has_a_head(tp, compiled):
+    architecture = new_architecture("llama2", layers=1, hidden_size=64, ffn_size=128, heads=2, kv_heads=1, **COMMON)
+    model = ParallelModel(architecture, one_rank_of(Layout(tp)), StepSettings(compile=True, **FLASH))
+    assert model.describe()[2].endswith(f"compiled: {compiled} and loss")
+
+
 def test_flops_are_six_per_weight_and_attention():
     weights = 6_738_415_616 - 32_000 * 4096 - 65 * 4096
     assert flops_per_token(LLAMA_7B, 4096) == 6 * weights + 12 * 32 * 4096 * 4096

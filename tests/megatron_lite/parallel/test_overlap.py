@@ -103,3 +103,16 @@ def test_collectives_start_before_the_work_that_hides_them(traced):
     assert order.endswith(f"{block}R{block}RgR")
     # In the next step, the weights of a unit travel while the one before it runs.
     assert "RGGfsGf" in order
+
+
+def test_over_gloo_a_block_gathers_its_inputs_once():
+    deep, shallow = (steps.start("llama2", num_hidden_layers=layers)[1:] for layers in (2, 1))
+
+    def gathers(groups, start):
+        log = []
+        record_calls(log)
+        steps.train(groups, *start, steps.settings(), TOKENS[:1, :2])
+        return sum(call[0] == "_all_gather" for call in log)
+
+    # Each sublayer gathers its inputs, and the gradient of its outputs.
+    assert run_ranks(Layout(tp=2), lambda groups: gathers(groups, deep) - gathers(groups, shallow)) == [4, 4]
