@@ -18,8 +18,9 @@ def test_help_needs_no_torch(package):
     assert re.search(r"^\s+(init|preflight)\s", run(sys.executable, "-c", script, "--help"), re.MULTILINE)
 
 
-def test_version():
-    assert run("megatron-lite", "--version") == f"megatron-lite {version('tapeflow')}\n"
+@pytest.mark.parametrize("program", ["tapeflow", "megatron-lite"])
+def test_version(program):
+    assert run(program, "--version") == f"{program} {version('tapeflow')}\n"
 
 
 @pytest.mark.slow
@@ -48,7 +49,3 @@ def test_wheel_and_git_url(tmp_path):
     run(programs / "pip", "install", "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}")
     run(programs / "tapeflow", "init", "from_git", "ladder", **outside)
     assert "Results/Baseline.baseline" in run(programs / "tapeflow", "list", "from_git/ladder.tape", **outside)
-
-
-def test_version():
-    assert run("tapeflow", "--version") == f"tapeflow {version('tapeflow')}\n"
