@@ -175,7 +175,7 @@ class Log(Table, frozen=True, kw_only=True):
     tensorboard: PathText | None = None
     tensorboard_every: DurationText = "1 step"
     jsonl: PathText | None = None
-    # Weights & Biases is used when a project is named. The id is by default the run's own, so a resume carries on.
+    # Weights & Biases is used when a project is named. Each launch is a new run unless `wandb_id` names one.
     wandb_project: str | None = None
     wandb_entity: str | None = None
     wandb_id: str | None = None
