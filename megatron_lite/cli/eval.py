@@ -11,6 +11,7 @@ import typer
 from megatron_lite.cli.named import paths_by_name
 from megatron_lite.errors import UserError
 from megatron_lite.evaluate.results import Results, write_results
+from megatron_lite.files import check_output
 from megatron_lite.settings import Precision
 from megatron_lite.tables import format_table
 
@@ -40,8 +41,8 @@ def command(
         raise UserError("--task-dir and --shots have no effect without --task. Name a task.")
     if task_dir and not task_dir.is_dir():
         raise UserError(f"--task-dir {task_dir} is not a folder. Name the one that holds the tasks' YAML files.")
-    if to and to.is_dir():
-        raise UserError(f"--to {to} is a folder. Name a file, like {to / 'scores.json'}.")
+    if to:
+        check_output(to)
     texts = paths_by_name(text or ())
 
     def run_here() -> None:

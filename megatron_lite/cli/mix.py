@@ -11,12 +11,11 @@ import typer
 
 from megatron_lite.cli.corpus_options import count_of
 from megatron_lite.data import blending, mixes
-from megatron_lite.data.outputs import check_output
 from megatron_lite.data.sources import TokenSet
 from megatron_lite.data.token_files import check_one_tokenizer
 from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError, warn
-from megatron_lite.files import write_atomically
+from megatron_lite.files import check_output, write_atomically
 from megatron_lite.progress import Position
 from megatron_lite.recipe.spec import Data, Source
 from megatron_lite.tables import format_table

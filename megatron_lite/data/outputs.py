@@ -3,31 +3,20 @@
 import fcntl
 import glob
 import os
-import re
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from megatron_lite.errors import UserError, warn
-from megatron_lite.files import atomic_file
+from megatron_lite.errors import warn
+from megatron_lite.files import atomic_file, check_output
 
 # What a scheduler or a closed terminal sends. Unlike Ctrl-C, these end Python without running its `finally` blocks.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 _unfinished: set[Path] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)  # They are not a worker's to remove.
-
-
-def check_output(path: Path) -> None:
-    """A Path reads s3://bucket as a local folder named `s3:`, and a rename would replace a pipe or a device."""
-    if re.match(r"\w+:/", str(path)):
-        raise UserError(f"the output {str(path).replace(':/', '://', 1)} is a URL. Write a local file and upload it.")
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name the file to write.")
-    if (path.exists() and not path.is_file()) or path.parent == Path("/dev"):
-        raise UserError(f"{path} is a pipe or a device. Name a file to write.")
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import re
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_lite.data import word_cache
 from megatron_lite.data.word_cache import WordCache, pack
 from megatron_lite.errors import UserError, suggest
-from megatron_lite.files import atomic_file, read_text
+from megatron_lite.files import read_text
 
 if TYPE_CHECKING:
     import tokenizers
@@ -56,12 +55,6 @@ class Tokenizer(ABC):
         """The identity before any later tokens were added."""
         pieces = [_SPELLED_OUT.get(piece, piece) for piece in self.pieces[:count]]
         return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:32]
-
-    def copy_to(self, folder: Path) -> None:
-        """Copy the files, so that `load_tokenizer(folder)` and transformers find them."""
-        for name, path in self.files.items():
-            with atomic_file(folder / name) as partial:
-                shutil.copyfile(path, partial)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]

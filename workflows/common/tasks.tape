@@ -61,7 +61,8 @@ func Score < weights held_out > scores :: held_out_sets eval_flags {
 
 # The first name is the control. With more scores than names, each name takes a run of repeats.
 func Compare < scores > table :: names {
-    scores=($scores) names=($names) results=()
+    readarray -t scores <<< "${scores// \//$'\n'/}"  # paths may hold spaces
+    names=($names) results=()
     repeats=$((${#scores[@]} / ${#names[@]}))
     for i in "${!scores[@]}"; do results+=("${names[i / repeats]}=${scores[i]}"); done
     megatron-lite compare "${results[@]}" | tee "$table"

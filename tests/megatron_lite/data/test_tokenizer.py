@@ -42,7 +42,8 @@ def test_identity_is_the_same_however_a_tokenizer_is_loaded(tmp_path):
     from transformers import AutoTokenizer
 
     AutoTokenizer.from_pretrained(HF_TINY).save_pretrained(tmp_path / "converted")
-    load_tokenizer(SENTENCEPIECE).copy_to(tmp_path / "copied")
+    (tmp_path / "copied").mkdir()
+    (tmp_path / "copied/tokenizer.model").write_bytes(SENTENCEPIECE.read_bytes())
     ways = [SENTENCEPIECE, HF_TINY, tmp_path / "converted/tokenizer.json", tmp_path / "copied"]
     loaded = [*map(load_tokenizer, ways), load_megatron_tokenizer("PretrainedFromHF", str(HF_TINY))]
     assert len({(tokenizer.identity, tokenizer.eod) for tokenizer in loaded}) == 1
