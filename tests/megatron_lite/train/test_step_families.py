@@ -14,7 +14,9 @@ TOKENS = steps.batches()
 SETTINGS = steps.settings()
 # TP=4 exceeds most families' KV heads; TP=7 exceeds their heads, and PP=4 their layers.
 CASES = [
-    *((layout, family) for layout in (Layout(), Layout(2, 2), Layout(dp=2), Layout(4)) for family in FAMILY_NAMES),
+    *((layout, family) for layout in (Layout(), Layout(2, 2), Layout(dp=2)) for family in FAMILY_NAMES),
+    # The other families differ from these only in what TP does not cut.
+    *((Layout(4), family) for family in ("llama", "llama2", "gemma", "qwen2", "qwen3", "olmo2")),
     *((layout, family) for layout in (Layout(2, 2, 2), Layout(7), Layout(1, 4)) for family in ("qwen3", "olmo2")),
     (Layout(3), "gemma"),
     (Layout(3), "qwen2"),
