@@ -49,7 +49,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
     length = query.shape[0] // spans.rows
     window = window if window is not None and window < length else None
     if not spans.by_document and window is None and not _banded_is_faster(query, length, dropout):
-        return _attend_rows(*(part.unflatten(0, (spans.rows, length)) for part in (query, key, value)), None, dropout)
+        query, key, value = (part.unflatten(0, (spans.rows, length)) for part in (query, key, value))
+        return _attend_rows(query, key, value, None, dropout)
     if spans.edges is not None:
         return _attend_flash(query, key, value, spans.edges, length, window)
     stretches = (part.split(spans.lengths) for part in (query, key, value))
@@ -72,7 +73,9 @@ def _attend_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, long
     from torch.nn.attention.varlen import varlen_attn  # It imports the compiler, which takes seconds.
 
     reach = (-1 if window is None else window - 1, 0)
-    return varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach, **_GROUPED_HEADS)
+    mixed = varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach, **_GROUPED_HEADS)
+    assert isinstance(mixed, Tensor)
+    return mixed
 
 
 def _banded_is_faster(query: Tensor, length: int, dropout: float) -> bool:

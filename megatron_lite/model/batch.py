@@ -71,7 +71,8 @@ class Batcher:
         )
         sent = self._send(edges.astype(np.int32)) if self.flash else None
         spans = Spans(rows, self.settings.document_attention, np.diff(edges).tolist(), sent)
-        return MicroBatch(*map(self._send, (tokens[:, :-1], tokens[:, 1:], mask * share, positions)), spans)
+        inputs, labels, weights = map(self._send, (tokens[:, :-1], tokens[:, 1:], mask * share))
+        return MicroBatch(inputs, labels, weights, self._send(positions), spans)
 
     def _send(self, array: np.ndarray) -> Tensor:
         """From pinned memory the copy is only queued, behind the previous step's update."""
