@@ -11,7 +11,7 @@ class Findings:
         self.errors: list[TapeflowError] = []
         self.warnings: list[TapeflowError] = []
         self.remarks: list[TapeflowError] = []  # harmless, so only `check` shows them
-        self._seen: set[tuple[str, Span | None]] = set()
+        self._seen: set[tuple[int, str, Span | None]] = set()
 
     def error(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
         self._add(self.errors, message, span, hint)
@@ -36,8 +36,9 @@ class Findings:
             raise Problems(in_reading_order(self.errors))
 
     def _add(self, found: list[TapeflowError], message: str, span: Span | None, hint: str | None) -> None:
-        if (message, span) not in self._seen:
-            self._seen.add((message, span))
+        # Each list apart: an earlier warning in the same words must not hide an error.
+        if (key := (id(found), message, span)) not in self._seen:
+            self._seen.add(key)
             found.append(TapeflowError(message, span, hint))
 
 

@@ -180,7 +180,7 @@ class Realizer:
         found = self.explore(graft.source, self._attempt, choices.copy(), allowed)
         reads = {
             subset_point(point): choices[subset_point(point)]
-            for point in allowed
+            for point in graft.starred
             if subset_point(point) in graft.points
         }
         for _, its_reads in found:

@@ -4,7 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tapeflow.errors import TapeflowError
@@ -178,6 +178,8 @@ def observed(graph):
 
 
 @settings(max_examples=300)
+@example(seed=25094, mode="plan globs")  # a graft onto a value that only sometimes globs the same branch point
+@example(seed=394, mode="plan")  # one graft thins out the first line and empties the second
 @given(seed=st.integers(0, 2**32), mode=st.sampled_from(["plan", "plan globs", "no plan"]))
 def test_expansion_equals_brute_force(tmp_path_factory, seed, mode):
     rng = random.Random(seed)
