@@ -57,11 +57,18 @@ class Launcher:
         except ChildProcessError:  # our caller ignores SIGCHLD
             return 0
         # A child's figure starts at its parent's, so only a higher one is its own.
-        return peak * _RSS_UNIT if peak > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss else 0
+        return peak * _RSS_UNIT if peak > _own_peak() else 0
 
     def abandon(self) -> None:
         """Let it run on by itself."""
         self._gate.close()
+
+
+def _own_peak() -> int:
+    """In the unit of ru_maxrss, which would also count whatever started this process, such as a notebook."""
+    with suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
+        return int(status.read().partition(b"VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _set_inheritable(descriptors: Sequence[int], inheritable: bool) -> None:
