@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
+
 from megatron_lite.errors import UserError
 
 SMALL_TEXT_LIMIT = 64 * 2**20
@@ -85,3 +87,12 @@ def read_text(path: Path) -> str:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: the text is not valid {error.encoding.upper()}. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def format_version(content: bytes | str) -> int:
+    """Of one of our JSON files. It is read alone, since the rest of a newer file may not decode."""
+    return msgspec.json.decode(content, type=_Versioned).version

@@ -19,6 +19,7 @@ import numpy as np
 from megatron_lite.data.outputs import large_file
 from megatron_lite.data.storage import Blob
 from megatron_lite.errors import UserError
+from megatron_lite.files import format_version
 
 DESCRIPTION_SUFFIX = ".meta.json"
 DESCRIPTION_VERSION = 1
@@ -43,14 +44,10 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     largest_id: int
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def read_description(blob: Blob) -> Description:
     content = blob.head(2**16)
     try:
-        if (version := msgspec.json.decode(content, type=_Versioned).version) > DESCRIPTION_VERSION:
+        if (version := format_version(content)) > DESCRIPTION_VERSION:
             raise UserError(f"{blob.path} has format version {version}, from a newer release. Upgrade megatron-lite.")
         return msgspec.json.decode(content, type=Description)
     except msgspec.DecodeError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from megatron_lite.errors import UserError
-from megatron_lite.files import read_text, write_atomically
+from megatron_lite.files import format_version, read_text, write_atomically
 
 RESULTS_VERSION = 1
 
@@ -58,10 +58,6 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     tasks: dict[str, TaskScores] = {}
 
 
-class _Header(msgspec.Struct):
-    version: int
-
-
 def write_results(path: Path, results: Results) -> None:
     write_atomically(path, msgspec.json.encode(results) + b"\n")
 
@@ -69,7 +65,7 @@ def write_results(path: Path, results: Results) -> None:
 def read_results(path: Path) -> Results:
     text = read_text(path)
     try:
-        if (version := msgspec.json.decode(text, type=_Header).version) != RESULTS_VERSION:
+        if (version := format_version(text)) != RESULTS_VERSION:
             raise UserError(f"{path} has format version {version}, and this release reads 1. Upgrade tapeflow.")
         return msgspec.json.decode(text, type=Results)
     except msgspec.DecodeError as error:
