@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_lite.model.bands import BAND, BandedAttention, bands
-from megatron_lite.model.cpu import prefers_onednn
+from megatron_lite.model.bands import BandedAttention, band_mask, bands
+from megatron_lite.model.cpu import is_eager_fp32, prefers_onednn
 
 # torch 2.11 takes grouped heads as they come; later releases want to be told.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+# The shortest stretch for which our own bands beat torch's fused kernel, and the queries in a band of that kernel.
+_BANDED_FROM, _FUSED_BAND = 256, 512
 _GPU_BACKENDS = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -53,6 +55,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
         return _attend_rows(query, key, value, None, dropout)
     if spans.edges is not None:
         return _attend_flash(query, key, value, spans.edges, length, window)
+    if len(spans.lengths) == 1:
+        return _attend_stretch(query, key, value, window, dropout)
     stretches = (part.split(spans.lengths) for part in (query, key, value))
     return torch.cat([_attend_stretch(q, k, v, window, dropout) for q, k, v in zip(*stretches, strict=True)])
 
@@ -79,8 +83,7 @@ def _attend_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, long
 
 
 def _banded_is_faster(query: Tensor, length: int, dropout: float) -> bool:
-    applies = query.is_cpu and query.dtype == torch.float32 and not dropout and not torch.compiler.is_compiling()
-    return applies and length >= 2 * BAND and prefers_onednn()
+    return is_eager_fp32(query) and not dropout and length >= _BANDED_FROM and prefers_onednn()
 
 
 def _attend_stretch(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
@@ -88,9 +91,8 @@ def _attend_stretch(query: Tensor, key: Tensor, value: Tensor, window: int | Non
         return BandedAttention.apply(query, key, value, window)
     if window is None or len(query) <= window:
         return _attend_rows(query[None], key[None], value[None], None, dropout)
-    return torch.cat(
-        [
-            _attend_rows(query[None, rows], key[None, columns], value[None, columns], mask, dropout)
-            for rows, columns, mask in bands(query, window, 4 * BAND)
-        ]
-    )
+    mixed = []
+    for rows, columns in bands(len(query), window, _FUSED_BAND):
+        mask = band_mask(query, rows, columns, window)
+        mixed.append(_attend_rows(query[None, rows], key[None, columns], value[None, columns], mask, dropout))
+    return torch.cat(mixed)

@@ -9,63 +9,78 @@ from torch import Tensor
 
 from megatron_lite.model.cpu import matmul
 
-BAND = 128
+# A smaller band computes less that the mask then hides, but each product costs some 30 microseconds to set up.
+_BAND = 192
+# A band that meets at most this many keys keeps its weights for the backward pass. Others find them again, so that
+# memory grows with the number of tokens and not with its square.
+_KEPT_KEYS = 512
 
 
-def bands(query: Tensor, window: int | None, size: int = BAND) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The queries of each band, its keys, and the mask to add to its scores."""
-    reach = window or len(query)
-    for start in range(0, len(query), size):
-        first, stop = max(start - reach + 1, 0), min(start + size, len(query))
-        hidden = query.new_full((stop - start, stop - first), -math.inf)
-        mask = hidden.triu(start - first + 1)
-        yield (
-            slice(start, stop),
-            slice(first, stop),
-            mask if window is None else mask + hidden.tril(start - first - reach),
-        )
+def bands(length: int, window: int | None, size: int) -> Iterator[tuple[slice, slice]]:
+    """The queries of each band, and its keys."""
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        yield slice(start, stop), slice(max(start - (window or length) + 1, 0), stop)
+
+
+def band_mask(like: Tensor, rows: slice, columns: slice, window: int | None) -> Tensor:
+    """What to add to a band's scores."""
+    hidden = like.new_full((rows.stop - rows.start, columns.stop - columns.start), -math.inf)
+    own = rows.start - columns.start
+    return hidden.triu(own + 1) if window is None else hidden.triu(own + 1) + hidden.tril(own - window)
 
 
 class BandedAttention(torch.autograd.Function):
     """For CPUs where `matmul` is twice as fast as the library inside torch's fused attention.
 
-    Scores are recomputed in the backward pass. All the query heads of a KV head form the rows of one product.
+    All the query heads of a KV head form the rows of one product.
     """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         ctx.window, ctx.scale = window, query.shape[2] ** -0.5
-        queries, keys, values = (_by_kv_head(part, key.shape[1]) for part in (query * ctx.scale, key, value))
-        mixed = torch.empty_like(queries)
-        for rows, columns, mask in bands(query, window):
-            for head in range(len(keys)):
-                weights = _weights(queries[head, rows], keys[head, columns, 0], mask)
-                mixed[head, rows].flatten(0, 1).copy_(matmul(weights, values[head, columns, 0]))
-        ctx.save_for_backward(queries, keys, values)
-        return _by_token(mixed)
+        queries, keys, values = (_by_kv_head(part, key.shape[1]) for part in (query, key, value))
+        keys = (keys * ctx.scale)[:, :, 0]
+        mixed, kept = query.new_empty(len(query), len(keys), *queries.shape[2:]), []
+        for rows, columns in bands(len(query), window, _BAND):
+            for head, weights in enumerate(_weights(queries, keys, rows, columns, window)):
+                mixed[rows, head] = matmul(weights, values[head, columns, 0]).view(-1, *mixed.shape[2:])
+                if columns.stop - columns.start <= _KEPT_KEYS:
+                    kept.append(weights)
+        ctx.save_for_backward(queries, keys, values, *kept)
+        return mixed.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        queries, keys, values = ctx.saved_tensors
-        of_mixed, of_queries = _by_kv_head(gradient, len(keys)), torch.empty_like(queries)
+        queries, keys, values, *kept = ctx.saved_tensors
+        of_mixed = _by_kv_head(gradient, len(keys))
+        of_queries = gradient.new_empty(len(gradient), len(keys), *queries.shape[2:])
         # Transposed, since a product copies a left side that is not contiguous, and so the small sides are copied.
-        of_keys, of_values = (keys.new_zeros(len(keys), keys.shape[3], keys.shape[1]) for _ in range(2))
-        for rows, columns, mask in bands(gradient, ctx.window):
-            for head in range(len(keys)):
-                query, key, of_band = queries[head, rows], keys[head, columns, 0], of_mixed[head, rows].flatten(0, 1)
-                weights = _weights(query, key, mask)
+        of_keys, of_values = (keys.new_zeros(len(keys), keys.shape[2], keys.shape[1]) for _ in range(2))
+        for rows, columns in bands(len(gradient), ctx.window, _BAND):
+            if columns.stop - columns.start <= _KEPT_KEYS:
+                found = (kept.pop(0) for _ in keys)
+            else:
+                found = _weights(queries, keys, rows, columns, ctx.window)
+            for head, weights in enumerate(found):
+                of_band = of_mixed[head, rows].flatten(0, 1)
                 of_values[head, :, columns].add_(matmul(of_band.T, weights))
-                of_weights = matmul(of_band, values[head, columns, 0].T)
-                of_scores = torch.ops.aten._softmax_backward_data(of_weights, weights, 1, weights.dtype)
-                of_queries[head, rows].flatten(0, 1).copy_(matmul(of_scores, key))
-                of_keys[head, :, columns].add_(matmul(query.flatten(0, 1).T, of_scores))
-        return _by_token(of_queries.mul_(ctx.scale)), of_keys.permute(2, 0, 1), of_values.permute(2, 0, 1), None
+                of_scores = matmul(of_band, values[head, columns, 0].T)
+                torch.ops.aten._softmax_backward_data(of_scores, weights, 1, weights.dtype, grad_input=of_scores)
+                of_queries[rows, head] = matmul(of_scores, keys[head, columns]).view(-1, *of_queries.shape[2:])
+                of_keys[head, :, columns].add_(matmul(queries[head, rows].flatten(0, 1).T, of_scores))
+        return of_queries.flatten(1, 2), _by_token(of_keys.mul_(ctx.scale)), _by_token(of_values), None
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
-    scores = matmul(query.flatten(0, 1), key.T)
-    scores.unflatten(0, query.shape[:2]).add_(mask[:, None])
-    return torch.softmax(scores, 1, out=scores)
+def _weights(queries: Tensor, keys: Tensor, rows: slice, columns: slice, window: int | None) -> Iterator[Tensor]:
+    """A band's attention weights, for each KV head."""
+    # Without a window, the band sees all the keys before its own.
+    masked = rows if window is None else columns
+    mask = band_mask(queries, rows, masked, window)[:, None]
+    for query, key in zip(queries[:, rows], keys[:, columns], strict=True):
+        scores = matmul(query.flatten(0, 1), key.T)
+        scores.view(*query.shape[:2], -1)[:, :, masked.start - columns.start :].add_(mask)
+        yield torch.softmax(scores, 1, out=scores)
 
 
 def _by_kv_head(heads: Tensor, kv_heads: int) -> Tensor:
@@ -73,5 +88,6 @@ def _by_kv_head(heads: Tensor, kv_heads: int) -> Tensor:
     return heads.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
 
 
-def _by_token(grouped: Tensor) -> Tensor:
-    return grouped.transpose(0, 1).flatten(1, 2)
+def _by_token(transposed: Tensor) -> Tensor:
+    """[KV heads, size, tokens] as [tokens, KV heads, size]."""
+    return transposed.flatten(0, 1).T.contiguous().unflatten(1, transposed.shape[:2])

@@ -9,7 +9,8 @@ from torch import Tensor
 
 # Below this many multiplications, preparing a oneDNN primitive costs more than it gains.
 _ONEDNN_FROM = 2**21
-_CACHED_ELEMENTS = 2**21
+# A product up to this size stays in the cache until it is added. A larger one is made so many rows at a time.
+_CACHED_ELEMENTS, _ROWS = 2**21, 512
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -25,6 +26,11 @@ def has_native_bf16() -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
+def is_eager_fp32(tensor: Tensor) -> bool:
+    """Whether each operation on it is a pass through memory of its own, so that a derivative by hand saves time."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """The product of two matrices, on any device. It is not differentiable."""
     large = left.numel() * right.shape[1] >= _ONEDNN_FROM
@@ -34,13 +40,14 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add to an fp32 total. Where the product needs a tensor of its own, that is kept small enough for the cache."""
+    """Add to an fp32 total. `left` is the transpose of a contiguous matrix."""
     if left.dtype == total.dtype and not prefers_onednn():
         total.addmm_(left, right)
         return
-    rows = max(_CACHED_ELEMENTS // max(total.shape[1], 1), 512)
+    rows = len(total) if total.numel() <= _CACHED_ELEMENTS else _ROWS
     for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        part.add_(matmul(factor, right))
+        # The product transposes `factor`, which torch does ten times faster if it has no gaps.
+        part.add_(matmul(factor.T.contiguous().T, right))
 
 
 def tune_allocator() -> None:

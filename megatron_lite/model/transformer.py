@@ -1,26 +1,17 @@
 """The transformer block of every family. Hidden states are [tokens, hidden size], with rows laid end to end."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Protocol
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.architecture import Architecture
 from megatron_lite.model.attention import Spans, attend
+from megatron_lite.model.gate import gate
 from megatron_lite.model.norm import Norm
 from megatron_lite.model.rope import rotate
 from megatron_lite.settings import StepSettings
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "linear": torch.clone,
-}
 
 
 class Context(NamedTuple):
@@ -92,17 +83,12 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, architecture: Architecture, parts: Parts) -> None:
         super().__init__()
-        self.activation, self.gate = architecture.activation, parts.fuse(_gate)
+        self.activation, self.gate = architecture.activation, parts.fuse(gate)
         self.gate_up = parts.widen(2 * parts.ffn_size, False)
         self.down = parts.narrow(parts.ffn_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down(self.gate(self.gate_up(hidden), self.activation))
-
-
-def _gate(both: Tensor, activation: str) -> Tensor:
-    gate, up = both.chunk(2, dim=1)
-    return ACTIVATIONS[activation](gate) * up
 
 
 class Block(nn.Module):
