@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -45,31 +46,33 @@ class BandedAttention(torch.autograd.Function):
         for rows, columns in bands(len(query), window, _BAND):
             for head, weights in enumerate(_weights(queries, keys, rows, columns, window)):
                 mixed[rows, head] = matmul(weights, values[head, columns, 0]).view(-1, *mixed.shape[2:])
-                if columns.stop - columns.start <= _KEPT_KEYS:
+                if _is_kept(columns):
                     kept.append(weights)
         ctx.save_for_backward(queries, keys, values, *kept)
         return mixed.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        queries, keys, values, *kept = ctx.saved_tensors
+        kept = iter(ctx.saved_tensors)
+        queries, keys, values = islice(kept, 3)
         of_mixed = _by_kv_head(gradient, len(keys))
         of_queries = gradient.new_empty(len(gradient), len(keys), *queries.shape[2:])
         # Transposed, since a product copies a left side that is not contiguous, and so the small sides are copied.
         of_keys, of_values = (keys.new_zeros(len(keys), keys.shape[2], keys.shape[1]) for _ in range(2))
         for rows, columns in bands(len(gradient), ctx.window, _BAND):
-            if columns.stop - columns.start <= _KEPT_KEYS:
-                found = (kept.pop(0) for _ in keys)
-            else:
-                found = _weights(queries, keys, rows, columns, ctx.window)
+            found = islice(kept, len(keys)) if _is_kept(columns) else _weights(queries, keys, rows, columns, ctx.window)
             for head, weights in enumerate(found):
                 of_band = of_mixed[head, rows].flatten(0, 1)
                 of_values[head, :, columns].add_(matmul(of_band.T, weights))
                 of_scores = matmul(of_band, values[head, columns, 0].T)
-                torch.ops.aten._softmax_backward_data(of_scores, weights, 1, weights.dtype, grad_input=of_scores)
+                torch.ops.aten._softmax_backward_data.out(of_scores, weights, 1, weights.dtype, grad_input=of_scores)
                 of_queries[rows, head] = matmul(of_scores, keys[head, columns]).view(-1, *of_queries.shape[2:])
                 of_keys[head, :, columns].add_(matmul(queries[head, rows].flatten(0, 1).T, of_scores))
         return of_queries.flatten(1, 2), _by_token(of_keys.mul_(ctx.scale)), _by_token(of_values), None
+
+
+def _is_kept(columns: slice) -> bool:
+    return columns.stop - columns.start <= _KEPT_KEYS
 
 
 def _weights(queries: Tensor, keys: Tensor, rows: slice, columns: slice, window: int | None) -> Iterator[Tensor]:
