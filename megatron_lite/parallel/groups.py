@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron_lite.errors import UserError
 from megatron_lite.layout import Layout
 from megatron_lite.parallel.collectives import Group
+from megatron_lite.parallel.shared_memory import share_memory
 
 # Ranks wait for each other through a compilation, or a save to a slow disk.
 TIMEOUT = timedelta(minutes=30)
@@ -32,7 +33,7 @@ class Groups:
 
 @contextmanager
 def connect(layout: Layout, device: torch.device | None = None) -> Iterator[Groups]:
-    """Join the ranks that torchrun started, unless they are joined already. CPU tensors always travel over gloo."""
+    """Join the ranks that torchrun started, unless they are joined already. CPU tensors never travel over NCCL."""
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     if size != layout.world_size:
         raise UserError(f"{layout} needs {layout.world_size} ranks, but {size} were started. Change one or the other.")
@@ -66,13 +67,14 @@ def _own_device(layout: Layout) -> torch.device:
 def _form_groups(layout: Layout, device: torch.device) -> Groups:
     tp, pp, dp = range(layout.tp), range(layout.pp), range(layout.dp)
     pipelines = [[layout.rank(t, p, d) for p in pp] for t, d in product(tp, dp)]
+    on_cpu = device.type == "cpu"
     groups = Groups(
         layout,
         device,
         world=Group(dist.group.WORLD if layout.world_size > 1 else None),
-        tp=_own_group([[layout.rank(t, p, d) for t in tp] for p, d in product(pp, dp)]),
+        tp=_own_group([[layout.rank(t, p, d) for t in tp] for p, d in product(pp, dp)], on_cpu),
         pp=_own_group(pipelines),
-        dp=_own_group([[layout.rank(t, p, d) for d in dp] for t, p in product(tp, pp)]),
+        dp=_own_group([[layout.rank(t, p, d) for d in dp] for t, p in product(tp, pp)], on_cpu),
         ends=_own_group([sorted({ranks[0], ranks[-1]}) for ranks in pipelines]),
     )
     # NCCL takes a group's memory at its first call. Later in a step, torch's allocator may have left none.
@@ -89,11 +91,13 @@ def _meet_neighbours(stages: Group, device: torch.device) -> None:
     peers = [peer for peer in (stages.rank - 1, stages.rank + 1) if 0 <= peer < stages.size]
     sends, receives = ([(peer, torch.zeros(1, device=device)) for peer in peers] for _ in range(2))
     stages.exchange(sends, receives)
+    stages.finish_sends()
 
 
-def _own_group(memberships: list[list[int]]) -> Group:
+def _own_group(memberships: list[list[int]], try_memory: bool = False) -> Group:
     if len(memberships[0]) == 1:
         return Group(None)
     handles = [dist.new_group(ranks, timeout=TIMEOUT) for ranks in memberships]
     rank = dist.get_rank()
-    return Group(next((handle for handle, ranks in zip(handles, memberships, strict=True) if rank in ranks), None))
+    handle = next((handle for handle, ranks in zip(handles, memberships, strict=True) if rank in ranks), None)
+    return Group(handle, share_memory(handle, TIMEOUT.total_seconds()) if handle and try_memory else None)

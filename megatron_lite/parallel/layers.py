@@ -19,6 +19,7 @@ from megatron_lite.layout import tensor_share
 from megatron_lite.model.cpu import matmul
 from megatron_lite.model.kernels import Kernels
 from megatron_lite.parallel import collectives
+from megatron_lite.parallel.backlog import Backlog
 from megatron_lite.parallel.collectives import Group, find_group
 
 # Takes the gradient of a layer's outputs, and its inputs.
@@ -94,7 +95,7 @@ class _Project(torch.autograd.Function):
         ctx: Any, inputs: Tensor, weight: Tensor, widens: bool, key: str, take: WeightGradient | None
     ) -> Tensor:
         ctx.widens, ctx.key, ctx.take, ctx.trained = widens, key, take, weight.requires_grad
-        if widens and take is not None and collectives.over_gloo(inputs):
+        if widens and take is not None and collectives.between_cpus(inputs):
             # A CPU cannot hide a second gather behind a product, so it keeps the result of the first.
             inputs, key = find_group(key).start_gather(inputs)(), _ALONE.key
         ctx.save_for_backward(inputs, weight)
@@ -124,16 +125,17 @@ class _Sum(torch.autograd.Function):
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool, widens: bool, group: Group, kernels: Kernels) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool, widens: bool, group: Group, add: Callable) -> None:
+        """`add` takes what `Kernels.add_weight_gradient` takes."""
         super().__init__()
-        self.widens, self.key, self.kernels = widens, group.key, kernels
+        self.widens, self.key, self.add = widens, group.key, add
         self.weight = nn.Parameter(torch.empty(outputs, inputs, device="meta"))
         self.bias = nn.Parameter(torch.empty(outputs, device="meta")) if bias else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         # The weight's gradient goes straight into its fp32 total, unless a graph must return it.
         direct = not torch.compiler.is_compiling() and self.weight.requires_grad
-        take = partial(self.kernels.add_weight_gradient, self.weight.main_grad) if direct else None  # type: ignore[attr-defined]
+        take = partial(self.add, self.weight.main_grad) if direct else None  # type: ignore[attr-defined]
         outputs = _Project.apply(inputs, self.weight, self.widens, self.key, take)
         return outputs if self.bias is None else outputs + self.bias
 
@@ -141,8 +143,9 @@ class Linear(nn.Module):
 class ShardedParts:
     """One tensor-parallel rank's layers for a block."""
 
-    def __init__(self, architecture: Architecture, group: Group, kernels: Kernels) -> None:
+    def __init__(self, architecture: Architecture, group: Group, kernels: Kernels, backlog: Backlog) -> None:
         self.architecture, self.group, self.kernels = architecture, group, kernels
+        self._add = partial(backlog.do, kernels.add_weight_gradient)
         share = tensor_share(architecture, group.size, group.rank)
         self.heads, self.kv_heads, self.ffn_size = len(share.heads), len(share.kv_heads), len(share.ffn)
         self.kv_copies = share.kv_copies
@@ -167,4 +170,4 @@ class ShardedParts:
 
     def _linear(self, inputs: int, outputs: int, bias: bool, widens: bool) -> nn.Module:
         theirs = self.kernels.linear(inputs, outputs, bias, widens)
-        return theirs or Linear(inputs, outputs, bias, widens, self.group, self.kernels)
+        return theirs or Linear(inputs, outputs, bias, widens, self.group, self._add)

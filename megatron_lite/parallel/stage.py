@@ -19,6 +19,7 @@ from megatron_lite.model.batch import MicroBatch
 from megatron_lite.model.initial import derive_seed
 from megatron_lite.model.kernels import Kernels
 from megatron_lite.model.transformer import Block, Context
+from megatron_lite.parallel.backlog import Backlog
 from megatron_lite.parallel.buckets import Bucket, Slot
 from megatron_lite.parallel.groups import Groups
 from megatron_lite.parallel.layers import PROJECT, SUM, ShardedParts
@@ -60,6 +61,9 @@ class Stage:
         # Gradients that are complete as soon as the head has run.
         self.head_buckets: list[Bucket] = []
         self.embedding_buckets: list[Bucket] = []
+        self.backlog = Backlog()
+        # A compiled block finds both gradients at once, and putting one off would keep what recomputation drops.
+        self.backward_in_halves = kernels.device.type == "cpu" and not kernels.compiles and settings.recompute == "none"
         self._frequencies = rope.frequencies(architecture).to(groups.device)
         self._shared = shared_tensors(architecture, groups.tp.size)
         self._build()
@@ -68,7 +72,7 @@ class Stage:
         model, groups = self.architecture, self.groups
         pieces = rank_pieces(model, groups.layout, groups.tp.rank, groups.pp.rank)
         named = {piece.name: piece for piece in pieces}
-        parts, table = ShardedParts(model, groups.tp, self.kernels), Table(model, groups.tp)
+        parts, table = ShardedParts(model, groups.tp, self.kernels, self.backlog), Table(model, groups.tp)
         if groups.pp.rank == 0:
             self.embedding_buckets = self._place(table, {"weight": [named[EMBEDDING]]})
             look_up = partial(_embed, table, self.settings.hidden_dropout)
@@ -149,7 +153,7 @@ class Stage:
             if outputs.requires_grad:
                 outputs.backward(gradient)
             gradient, inputs.grad = inputs.grad, None
-            _close(unit.buckets, last)
+            self.backlog.do(_close, unit.buckets, last)
         return gradient
 
     def finish_reductions(self) -> None:

@@ -72,7 +72,8 @@ class ParallelModel:
         if device.type == "cuda":
             where = f"{torch.cuda.get_device_name(device)} over NCCL"
         else:
-            where = f"the CPU over gloo, {torch.get_num_threads()} thread(s) a rank"
+            link = "shared memory and gloo" if self.groups.tp.memory or self.groups.dp.memory else "gloo"
+            where = f"the CPU over {link}, {torch.get_num_threads()} thread(s) a rank"
         layers = sum(settings.recompute_for(layer) != "none" for layer in range(self.architecture.layers))
         recomputed = [f"recomputation: {settings.recompute}, in {layers} layers"] if layers else []
         return [f"layout: {self.groups.layout} on {where}", *self.kernels.describe(), *recomputed]
@@ -108,16 +109,20 @@ class ParallelModel:
 
         def compute(current: pipeline.Pass, received: Tensor | None) -> Tensor | None:
             index, last = current.micro_batch, current.micro_batch == len(batches) - 1
-            if current.forward:
+            if current.kind == "forward":
                 seed = derive_seed(self.settings.seed, step, index, groups.dp.rank, groups.tp.rank)
                 in_flight[index] = stage.forward(batches[index], received, seed)
                 return in_flight[index][0]
+            if current.kind == "weights":
+                stage.backlog.do_oldest()
+                return None
             hidden, trace = in_flight.pop(index)
             if received is None:
                 received, terms = stage.loss_backward(batches[index], hidden, last)
                 if groups.tp.rank == 0:
                     sums[:4] += terms
-            return stage.backward(trace, received, last)
+            with stage.backlog.putting_off() if current.kind == "inputs" else nullcontext():
+                return stage.backward(trace, received, last)
 
         stage.modules.train()
         self.optimizer.zero_gradients()
@@ -179,7 +184,8 @@ class ParallelModel:
             return torch.empty(shape, dtype=self.kernels.dtype, device=self.groups.device)
 
         stages = self.groups.pp
-        pipeline.run(pipeline.schedule(stages.size, stages.rank, len(batches), training), stages, make_buffer, compute)
+        passes = pipeline.schedule(stages.size, stages.rank, len(batches), training, self.stage.backward_in_halves)
+        pipeline.run(passes, stages, make_buffer, compute)
 
 
 def _check(architecture: Architecture, groups: Groups, settings: StepSettings) -> None:

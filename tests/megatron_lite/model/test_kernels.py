@@ -70,8 +70,8 @@ def engine_linear(
 ):
     assert fuse_wgrad_accumulation and sequence_parallel and tp_size == tp_group.size()
     shape = {"column": (inputs, outputs // tp_size), "row": (inputs // tp_size, outputs)}[parallel_mode]
-    group, plain = Group(tp_group), SimpleNamespace(add_weight_gradient=lambda total, g, x: total.add_(g.T @ x))
-    layer = Linear(*shape, bias, parallel_mode == "column", group, plain)
+    group = Group(tp_group)
+    layer = Linear(*shape, bias, parallel_mode == "column", group, lambda total, g, x: total.add_(g.T @ x))
     layer.tp_group = group
     layer.register_forward_hook(lambda *_: calls.update(["fp8 linear" if calls["depth"] else "linear"]))
     return layer

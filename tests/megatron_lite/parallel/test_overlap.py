@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron_lite.layout import Layout
 from megatron_lite.model.kernels import Kernels
-from megatron_lite.parallel import collectives
+from megatron_lite.parallel import collectives, pipeline
 from megatron_lite.parallel.stage import Stage
 from tests.support import steps
 from tests.support.ranks import run_ranks
@@ -41,7 +41,10 @@ def test_compiled_blocks_share_one_unbroken_graph_and_train_alike(family, layout
     steps.assert_follows(steps.train_reference(model, settings, TOKENS), architecture, run_ranks(layout, run))
 
 
-def record_calls(log):
+def record_calls(groups, log):
+    """Of torch.distributed, which then carries all that shared memory would."""
+    groups.tp.memory = groups.dp.memory = None
+
     def spy(owner, name, group_at):
         original = getattr(owner, name)
 
@@ -64,8 +67,9 @@ def record_calls(log):
 
 
 def as_on_nccl(groups, architecture, weights):
-    collectives.over_gloo, log = lambda tensor: False, []
-    record_calls(log)
+    collectives.between_cpus, log = lambda tensor: False, []
+    pipeline.schedule = lambda *arguments, whole=pipeline.schedule: whole(*arguments[:4], halves=False)
+    record_calls(groups, log)
     return steps.train(groups, architecture, weights, steps.settings(), TOKENS), log
 
 
@@ -105,12 +109,12 @@ def test_collectives_start_before_the_work_that_hides_them(traced):
     assert "RGGfsGf" in order
 
 
-def test_over_gloo_a_block_gathers_its_inputs_once():
+def test_on_a_cpu_a_block_gathers_its_inputs_once():
     deep, shallow = (steps.start("llama2", num_hidden_layers=layers)[1:] for layers in (2, 1))
 
     def gathers(groups, start):
         log = []
-        record_calls(log)
+        record_calls(groups, log)
         steps.train(groups, *start, steps.settings(), TOKENS[:1, :2])
         return sum(call[0] == "_all_gather" for call in log)
 
