@@ -8,6 +8,7 @@ round, as does a bare matrix product, so a machine that changes speed affects th
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -18,8 +19,8 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
-from multiprocessing.connection import Connection
+from contextlib import nullcontext, suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any, get_args
 
 import msgspec
@@ -30,6 +31,7 @@ import torch.distributed as dist
 
 from megatron_lite.architecture import Architecture
 from megatron_lite.costs import flops_per_token
+from megatron_lite.errors import UserError
 from megatron_lite.families import config_from_architecture, new_architecture
 from megatron_lite.layout import Layout
 from megatron_lite.model import cpu
@@ -52,13 +54,15 @@ MODELS = {
 PARTS = {
     "fused attention": r"flash|sdpa|fmha|attention",
     "matrix products": r"mm$|linear|gemm|nvjet|cutlass",
-    "collectives": r"nccl|gloo|c10d",
+    "collectives": r"nccl|gloo|c10d|shared_memory",
     "softmax": r"softmax|amax|nll_loss",
     "AdamW": r"[aA]dam",
     "all else": "",
 }
 EOD = 0
 RATE = 1e-4
+# Products in a turn. One alone is over in a tenth of a second, in which a virtual core may run at any speed.
+PRODUCTS = 8
 Step = Callable[[], object]
 
 
@@ -124,7 +128,12 @@ def product(groups: Groups, options: argparse.Namespace, multiply: Callable = to
     square = torch.randn(options.side, options.side, device=groups.device).to(
         compute_dtype(groups.device, options.precision)
     )
-    return lambda: multiply(square, square.T)
+
+    def step() -> None:
+        for _ in range(PRODUCTS):
+            multiply(square, square.T)
+
+    return step
 
 
 def best_product(groups: Groups, options: argparse.Namespace) -> Step:
@@ -147,6 +156,11 @@ def timed(step: Step, options: argparse.Namespace) -> float:
 
 
 def profile(step: Step, options: argparse.Namespace) -> dict[str, float]:
+    if not options.cuda:
+        # The profiler's records fragment the heap. The first time, the faults of its new pages would swamp the rest.
+        with torch.profiler.profile():
+            step()
+        gc.collect()
     with torch.profiler.profile() as profiler:
         timed(step, options)
     times: Counter[str] = Counter()
@@ -161,8 +175,15 @@ def profile(step: Step, options: argparse.Namespace) -> dict[str, float]:
     return {part: times[part] / max(times.total(), 1) for part in PARTS}
 
 
-def serve(
-    build: Callable, layout: Layout, rank: int, store: str, options: argparse.Namespace, pipe: Connection
+def serve(pipe: Connection, *arguments: Any) -> None:
+    try:
+        answer_requests(pipe, *arguments)
+    except UserError as error:
+        pipe.send(error)
+
+
+def answer_requests(
+    pipe: Connection, build: Callable, layout: Layout, rank: int, store: str, options: argparse.Namespace
 ) -> None:
     torch.set_num_threads(options.threads)
     os.environ["LOCAL_RANK"] = str(rank)
@@ -191,15 +212,30 @@ class Contestant:
         store = f"{tempfile.mkdtemp(dir=folder)}/store"
         for rank in range(layout.world_size):
             near, far = context.Pipe()
-            context.Process(target=serve, args=(build, layout, rank, store, options, far), daemon=True).start()
+            context.Process(target=serve, args=(far, build, layout, rank, store, options), daemon=True).start()
             far.close()
             self.pipes.append(near)
         self.ask("time")
 
     def ask(self, request: str) -> list:
         for pipe in self.pipes:
-            pipe.send(request)
-        return [pipe.recv() for pipe in self.pipes]
+            with suppress(BrokenPipeError):
+                pipe.send(request)
+        answers = {}
+        while len(answers) < len(self.pipes):
+            for pipe in wait([pipe for pipe in self.pipes if pipe not in answers]):
+                answers[pipe] = answer_from(pipe)
+        return [answers[pipe] for pipe in self.pipes]
+
+
+def answer_from(pipe: Any) -> Any:
+    try:
+        answer = pipe.recv()
+    except (EOFError, ConnectionResetError):
+        sys.exit("error: a contestant's process ended. If it gave no reason, it most likely ran out of memory.")
+    if isinstance(answer, UserError):
+        sys.exit(f"error: {answer}")
+    return answer
 
 
 def line_up(options: argparse.Namespace) -> dict[str, tuple[Callable, Layout]]:
@@ -218,20 +254,24 @@ def line_up(options: argparse.Namespace) -> dict[str, tuple[Callable, Layout]]:
     return entries
 
 
-def report(contestants: dict[str, Contestant], peaks: list[float], options: argparse.Namespace) -> None:
+def report(contestants: dict[str, Contestant], products: list[Contestant], options: argparse.Namespace) -> None:
+    plain, best, *together = (2 * PRODUCTS * options.side**3 / statistics.median(each.seconds) for each in products)
+    peaks = [plain, max(plain, best)]
     flops, tokens = flops_per_token(architecture(options), options.length), options.rows * options.length
     print(f"\n{options.model}, {options.rows} x {options.length} in {options.precision}; median of {options.rounds}")
     print(f"FLOPs per token = 6 x weights in products + 12 x layers x heads x head size x length = {flops:,}")
-    print(f"matmul peak per rank: {peaks[0] / 1e9:,.0f} GFLOP/s by torch.mm, {peaks[1] / 1e9:,.0f} at best\n")
-    print(f"{'':38}{'tokens/s':>10}{'speed':>8}{'of torch.mm':>13}{'of best':>9}{'MB/rank':>9}")
-    first = statistics.median(contestants["megatron_lite"].seconds)
+    print(f"matmul peak per rank: {peaks[0] / 1e9:,.0f} GFLOP/s by torch.mm, {peaks[1] / 1e9:,.0f} at best")
+    for rate, ranks in zip(together, (each.layout.world_size for each in products[2:]), strict=True):
+        print(f"{ranks} ranks that only multiply, and never communicate: {ranks * rate / best:.2f} times one")
+    print(f"\n{'':38}{'tokens/s':>10}{'speed':>8}{'by round':>11}{'of torch.mm':>13}{'of best':>9}{'MB/rank':>9}")
+    first = contestants["megatron_lite"].seconds
     for name, contestant in contestants.items():
         seconds = statistics.median(contestant.seconds)
         shares = [tokens / seconds * flops / contestant.layout.world_size / peak for peak in peaks]
         memory = max(contestant.ask("memory")) / 1e6
-        print(
-            f"{name:38}{tokens / seconds:10,.0f}{first / seconds:8.2f}{shares[0]:13.0%}{shares[1]:9.0%}{memory:9,.0f}"
-        )
+        speeds = np.divide(first, contestant.seconds)
+        speed = f"{statistics.median(first) / seconds:8.2f}{speeds.min():6.2f}-{speeds.max():.2f}"
+        print(f"{name:38}{tokens / seconds:10,.0f}{speed}{shares[0]:13.0%}{shares[1]:9.0%}{memory:9,.0f}")
     if options.profile:
         profiles = {name: contestant.ask("profile")[0] for name, contestant in contestants.items()}
         print(f"\n{'share of a step':38}" + "".join(f"  {part}" for part in PARTS))
@@ -239,19 +279,29 @@ def report(contestants: dict[str, Contestant], peaks: list[float], options: argp
             print(f"{name:38}" + "".join(f"{share:{len(part) + 2}.0%}" for part, share in parts.items()))
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
 def parse_layout(text: str) -> Layout:
-    return Layout(**{name: int(degree) for name, degree in (item.split("=") for item in text.split(","))})
+    items = [item.partition("=") for item in text.split(",")]
+    degrees = {name: degree for name, _, degree in items}
+    if len(degrees) < len(items) or not degrees.keys() <= {"tp", "pp", "dp"}:
+        raise argparse.ArgumentTypeError(f"{text!r} must name tp, pp and dp once at most, as in tp=2,dp=2")
+    return Layout(**{name: count(degree) for name, degree in degrees.items()})
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--model", choices=MODELS, default="smollm2")
-    add("--layers", type=int, help="another depth for the model")
-    add("--rows", type=int, default=1, help="sequences in a step, over all ranks")
-    add("--length", type=int, default=512)
-    add("--micro-batch", type=int, help="default: all rows")
-    add("--documents", type=int, metavar="LENGTH", help="also run with attention within documents of this length")
+    add("--layers", type=count, help="another depth for the model")
+    add("--rows", type=count, default=1, help="sequences in a step, over all ranks")
+    add("--length", type=count, default=512)
+    add("--micro-batch", type=count, help="default: all rows")
+    add("--documents", type=count, metavar="LENGTH", help="also run with attention within documents of this length")
     add("--layout", type=parse_layout, action="append", default=[], help="also run on these ranks, as in tp=2,dp=2")
     add("--precision", choices=get_args(Precision), help="default: bf16 on a GPU, else fp32")
     add("--recompute", choices=get_args(Recompute), default="none")
@@ -260,8 +310,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--compile", action=switch)
     add("--peer", action=switch, default=True, help="run transformers too")
     add("--profile", action=switch, default=True)
-    add("--rounds", type=int, default=5)
-    add("--threads", type=int, default=1, help="for each rank")
+    add("--rounds", type=count, default=5)
+    add("--threads", type=count, default=1, help="for each rank")
     add("--cpu-time", action="store_true", help="count CPU seconds, which a busy machine disturbs less")
     options = parser.parse_args(arguments)
     options.cuda = torch.cuda.is_available()
@@ -279,11 +329,12 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         contestants = {name: Contestant(*entry, options, folder) for name, entry in entries.items()}
         products = [Contestant(build, Layout(), options, folder) for build in (product, best_product)]
+        sizes = sorted({layout.world_size for layout in options.layout} - {1})
+        products += [Contestant(best_product, Layout(dp=size), options, folder) for size in sizes if not options.cuda]
         for _ in range(options.rounds):
             for contestant in (*contestants.values(), *products):
                 contestant.seconds.append(max(contestant.ask("time")))
-        plain, best = (2 * options.side**3 / statistics.median(contestant.seconds) for contestant in products)
-        report(contestants, [plain, max(plain, best)], options)
+        report(contestants, products, options)
 
 
 if __name__ == "__main__":

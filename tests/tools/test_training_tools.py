@@ -22,7 +22,7 @@ def test_the_benchmark_reports_every_contestant():
     options = "--model tiny --rows 2 --length 16 --micro-batch 1 --documents 4 --layout dp=2 --rounds 1"
     command = [sys.executable, ROOT / "tools/bench_training.py", *options.split()]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"^(\S.*?) +[\d,]+ +\d+\.\d\d +\d+% +\d+% +[\d,]+$", printed, re.MULTILINE) == [
+    assert re.findall(r"^(\S.*?) +[\d,]+ +[\d.]+ +[\d.]+-[\d.]+ +\d+% +\d+% +[\d,]+$", printed, re.MULTILINE) == [
         "megatron_lite",
         "megatron_lite, documents of 4",
         "megatron_lite, TP=1 PP=1 DP=2",
@@ -30,7 +30,22 @@ def test_the_benchmark_reports_every_contestant():
         "transformers, tuned allocator",
         "transformers, DDP=2",
     ]
-    assert "FLOPs per token" in printed and "matrix products" in printed
+    assert "FLOPs per token" in printed and "matrix products" in printed and "2 ranks that only multiply" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--layout ep=2", "must name tp, pp and dp"),
+        ("--layout tp", "is not a whole number"),
+        ("--rounds 0", "is not a whole number"),
+        ("--kernels apex", "need a GPU"),
+    ],
+)
+def test_the_benchmark_explains_a_bad_option(options, message):
+    command = [sys.executable, ROOT / "tools/bench_training.py", "--model=tiny", "--no-peer", *options.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
 
 
 def test_the_gpu_check_tells_right_gradients_from_wrong(monkeypatch):
