@@ -20,9 +20,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def gate(both: Tensor, activation: str) -> Tensor:
-    if activation == "silu" and both.requires_grad and is_eager_fp32(both):
-        return _CpuSwiGlu.apply(both)
     gates, values = both.chunk(2, dim=1)
+    if activation == "silu" and is_eager_fp32(both):
+        # Without a gradient too, it is rounded as in `_CpuSwiGlu`, so that recomputing changes no bit.
+        return _CpuSwiGlu.apply(both) if both.requires_grad else gates.sigmoid().mul_(gates).mul_(values)
     return ACTIVATIONS[activation](gates) * values
 
 

@@ -4,7 +4,8 @@ Between sublayers each rank holds its own run of the tokens. A widening layer ga
 outputs; a narrowing layer computes a partial result for all tokens, and each rank gets the sum for its own.
 
 Whatever communicates is an operator, which the compiler does not look into: a compiled block runs the same
-collectives in the same order as a plain one, with the same overlap.
+collectives in the same order as a plain one, with the same overlap. Nor does selective recomputation look into one,
+which demands that both passes make the very same calls.
 """
 
 from collections.abc import Callable
@@ -71,6 +72,14 @@ def _gradient_shapes(
     return [tensor.new_empty(tensor.shape) for tensor in ([inputs, weight] if trained else [inputs])]
 
 
+def _gathered(part: Tensor, key: str) -> Tensor:
+    return find_group(key).start_gather(part)()
+
+
+def _gathered_shape(part: Tensor, key: str) -> Tensor:
+    return part.new_empty(part.shape[0] * find_group(key).size, *part.shape[1:])
+
+
 def _summed(tensor: Tensor, key: str) -> Tensor:
     return find_group(key).sum(tensor.clone())
 
@@ -86,6 +95,7 @@ def _operator(name: str, function: Callable, shapes: Callable) -> Callable:
 
 PROJECT = _operator("project", _project, _projected_shape)
 PROJECT_BACK = _operator("project_back", _project_back_in_graph, _gradient_shapes)
+GATHER = _operator("gather", _gathered, _gathered_shape)
 SUM = _operator("sum", _summed, lambda tensor, key: torch.empty_like(tensor))
 
 
@@ -95,9 +105,9 @@ class _Project(torch.autograd.Function):
         ctx: Any, inputs: Tensor, weight: Tensor, widens: bool, key: str, take: WeightGradient | None
     ) -> Tensor:
         ctx.widens, ctx.key, ctx.take, ctx.trained = widens, key, take, weight.requires_grad
-        if widens and take is not None and collectives.between_cpus(inputs):
+        if widens and take is not None and find_group(key).size > 1 and collectives.between_cpus(inputs):
             # A CPU cannot hide a second gather behind a product, so it keeps the result of the first.
-            inputs, key = find_group(key).start_gather(inputs)(), _ALONE.key
+            inputs, key = GATHER(inputs, key), _ALONE.key
         ctx.save_for_backward(inputs, weight)
         return PROJECT(inputs, weight, widens, key)
 

@@ -6,6 +6,7 @@ the one before, so nothing is overwritten too soon. Telling goes through sockets
 let a waiting rank sleep, and close when a rank dies.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -23,6 +24,7 @@ from torch import Tensor
 _OUTBOX_BYTES = 2**23
 # Each rank holds three file descriptors for each peer.
 _MOST_RANKS = 16
+_MFD_CLOEXEC = 1
 _NUMBER, _CREDENTIALS = struct.Struct("q"), struct.Struct("iII")
 
 
@@ -147,7 +149,7 @@ def share_memory(group: dist.ProcessGroup, seconds: float) -> SharedMemory | Non
             listener.listen()
 
         def offer() -> None:
-            descriptor = os.memfd_create("megatron-lite")
+            descriptor = _new_memory()
             listening.callback(os.close, descriptor)
             os.ftruncate(descriptor, 2 * _OUTBOX_BYTES)
             outboxes[rank] = _mapped(descriptor)
@@ -195,6 +197,14 @@ def _offer_of(link: socket.socket) -> tuple[int, int]:
     if not descriptors:
         raise OSError("no file descriptor was left for it")
     return _NUMBER.unpack(message)[0], descriptors[0]
+
+
+def _new_memory() -> int:
+    """conda's builds of Python have no `os.memfd_create`, but any C library that torch runs on has."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"megatron-lite", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 def _mapped(descriptor: int) -> Tensor:

@@ -140,7 +140,7 @@ class Stage:
         assert self.head is not None
         with torch.no_grad():
             found = self.head.backward(hidden, batch.labels, batch.weights, self.settings.z_loss)
-        _close(self.head_buckets, last)
+        self._close(self.head_buckets, last)
         return found
 
     def backward(self, trace: Trace, gradient: Tensor | None, last: bool) -> Tensor | None:
@@ -153,7 +153,7 @@ class Stage:
             if outputs.requires_grad:
                 outputs.backward(gradient)
             gradient, inputs.grad = inputs.grad, None
-            self.backlog.do(_close, unit.buckets, last)
+            self._close(unit.buckets, last)
         return gradient
 
     def finish_reductions(self) -> None:
@@ -163,6 +163,13 @@ class Stage:
             for bucket in self.embedding_buckets + self.head_buckets:
                 if bucket.trained:
                     self.groups.ends.sum(self.groups.dp.own(bucket.gradients))
+
+    def _close(self, buckets: list[Bucket], last: bool) -> None:
+        for bucket in buckets:
+            # Never put off: autograd would add the next micro-batch's gradients to these in bf16.
+            bucket.collect()
+            if last:
+                self.backlog.do(bucket.start_reduction)
 
     def _fetched_units(self) -> Iterator[Unit]:
         """Each unit once its weights are up to date. The next one's arrive while it runs, and in the end the head's."""
@@ -184,13 +191,6 @@ class Stage:
             # Masks follow from where and when they are drawn, so neither recomputing nor resuming needs saved state.
             torch.manual_seed(derive_seed(trace.seed, unit.name))
         return unit.train(inputs, trace.context)
-
-
-def _close(buckets: list[Bucket], last: bool) -> None:
-    for bucket in buckets:
-        bucket.collect()
-        if last:
-            bucket.start_reduction()
 
 
 def _embed(table: Table, dropout: float, tokens: Tensor, context: Context) -> Tensor:

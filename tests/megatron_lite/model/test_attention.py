@@ -52,6 +52,18 @@ def test_work_that_a_mask_would_remove_is_skipped(documents, window, share):
     assert 0 < flops(spans(1, 4096, documents), window) <= share * flops(spans(1, 4096, None), None)
 
 
+def test_what_is_kept_for_the_backward_pass_grows_no_faster_than_the_length(monkeypatch):
+    monkeypatch.setattr(attention, "prefers_onednn", lambda: True)
+
+    def kept(tokens):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+            attend(*heads(tokens), spans(1, tokens, None), None, 0.0)
+        return sum(sizes)
+
+    assert 0 < kept(2048) <= 2 * kept(1024)
+
+
 @pytest.mark.parametrize("window", [None, 5])
 def test_flash_attention_is_asked_for_the_same_thing(window, monkeypatch):
     """The kernel is replaced by its documented meaning: a query reaches `left` keys back, within its stretch."""

@@ -1,5 +1,6 @@
 """The 1F1B schedule, played through without processes."""
 
+import time
 from itertools import accumulate
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.layout import Layout
+from megatron_lite.model import cpu
 from megatron_lite.parallel.collectives import Group
 from megatron_lite.parallel.pipeline import run, schedule
 from tests.support import steps
@@ -84,17 +86,34 @@ def test_halves_leave_a_third_of_the_idle_time(stages, micro_batches):
     assert idle == [3 * (stages - 1), stages - 1]
 
 
-def test_halves_change_no_bit_of_the_result():
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_halves_change_no_bit_of_the_result(precision, monkeypatch):
+    monkeypatch.setattr(cpu, "has_native_bf16", lambda: True)
     start, tokens = steps.start("qwen2", num_hidden_layers=3, tie_word_embeddings=True)[1:], steps.batches(steps=1)
 
     def run(groups, halves):
-        model = steps.loaded(groups, *start, steps.settings(micro_batch_size=1))
+        model = steps.loaded(groups, *start, steps.settings(micro_batch_size=1, precision=precision))
         assert model.stage.backward_in_halves
         model.stage.backward_in_halves = halves
         result = model.train_step(steps.own_rows(groups, tokens[0]), learning_rate=steps.RATE, step=0)
         return result, [values.tobytes() for _, _, values in steps.snapshot(model)]
 
     assert all(run_ranks(Layout(pp=3, dp=2), lambda groups: run(groups, True) == run(groups, False)))
+
+
+def test_a_stage_does_not_leave_before_a_slow_neighbour_has_all_it_sent():
+    def follow(groups):
+        def compute(current, received):
+            if received is not None:
+                time.sleep(0.02)
+                arrived.append(int(received))
+            return torch.tensor([current.micro_batch])
+
+        arrived = []
+        run(schedule(2, groups.pp.rank, 9, training=False), groups.pp, lambda index: torch.tensor([-1]), compute)
+        return arrived, len(groups.pp._unfinished_sends)
+
+    assert run_ranks(Layout(pp=2), follow) == [([], 0), (list(range(9)), 0)]
 
 
 def test_neighbours_open_both_directions_at_once_before_any_step(monkeypatch):

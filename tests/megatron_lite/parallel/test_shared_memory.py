@@ -25,6 +25,8 @@ def terms(ranks, rows, dtype, seed):
 def test_any_run_of_collectives_gives_the_defined_results(ranks, monkeypatch):
     """Up to dozens of rounds each, several under way at once, and ranks that dawdle at different moments."""
     monkeypatch.setattr(shared_memory, "_OUTBOX_BYTES", 256)
+    # As in conda's Python.
+    monkeypatch.delattr(os, "memfd_create", raising=False)
 
     def run(groups):
         group, common, own, started = groups.tp, random.Random(0), random.Random(groups.tp.rank), []

@@ -58,6 +58,18 @@ def test_a_setting_does_what_transformers_does(name, variants):
     steps.assert_follows(expected, architecture, [rank[name] for rank in variants])
 
 
+@pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(tp=3)], ids=str)
+def test_recomputation_changes_no_bit(layout):
+    """With rows long enough for attention in bands."""
+    start, tokens = steps.start("llama2")[1:], steps.batches(steps=1, rows=3, length=270)
+
+    def outcome(recompute):
+        ranks = run_ranks(layout, steps.train, *start, steps.settings(recompute=recompute), tokens)
+        return [(results, [values.tobytes() for _, _, values in state]) for results, state in ranks]
+
+    assert outcome("none") == outcome("selective") == outcome("full")
+
+
 def test_editing_a_document_does_not_move_the_next(alone):
     _, *start = steps.start("llama2")
     tokens = np.array([[5, 6, 7, steps.EOD, 8, 9], [9, 9, 9, steps.EOD, 8, 9]])
