@@ -3,6 +3,7 @@
 Queries are [tokens, heads, head size]; keys and values are [tokens, KV heads, head size].
 """
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +20,10 @@ from megatron_lite.model.cpu import is_eager_fp32, prefers_onednn
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 # The shortest stretch for which our own bands beat torch's fused kernel, and the queries in a band of that kernel.
 _BANDED_FROM, _FUSED_BAND = 256, 512
-_GPU_BACKENDS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN is the fastest, but takes up to a second to plan each new shape. The switch is torch's own.
+USES_CUDNN = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+_FOR_ONE_SHAPE = [SDPBackend.CUDNN_ATTENTION, *_FOR_ANY_SHAPE] if USES_CUDNN else _FOR_ANY_SHAPE
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,12 @@ class Spans:
 def flash_can_run(device: torch.device, dtype: torch.dtype, head_size: int, dropout: float) -> bool:
     """Whether torch's variable-length flash attention applies. The meta device stands for a recent GPU."""
     recent = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
-    return recent and dtype == torch.bfloat16 and head_size % 8 == 0 and head_size <= 256 and not dropout
+    return recent and dtype == torch.bfloat16 and head_size <= 256 and not dropout
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int | None, dropout: float) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int | None, dropout: float, training: bool = True
+) -> Tensor:
     if query.shape[1] == 0:
         # More ranks than heads. The gradient must still pass, or this rank would miss the collectives behind it.
         return query + key[:, :0] + value[:, :0]
@@ -52,7 +53,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
     window = window if window is not None and window < length else None
     if not spans.by_document and window is None and not _banded_is_faster(query, length, dropout):
         query, key, value = (part.unflatten(0, (spans.rows, length)) for part in (query, key, value))
-        return _attend_rows(query, key, value, None, dropout)
+        return _attend_rows(query, key, value, None, dropout, same_shapes=training)
     if spans.edges is not None:
         return _attend_flash(query, key, value, spans.edges, length, window)
     if len(spans.lengths) == 1:
@@ -61,14 +62,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int 
     return torch.cat([_attend_stretch(q, k, v, window, dropout) for q, k, v in zip(*stretches, strict=True)])
 
 
-def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+def _attend_rows(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, same_shapes: bool = False
+) -> Tensor:
     """Takes a leading dimension of rows, and gives [tokens, heads, head size]."""
     group = query.shape[2] // key.shape[2]
     if group > 1 and query.is_cuda and (query.dtype == torch.float32 or mask is not None):
         # The fused kernel that takes fp32 and masks has no grouped heads, and the fallback would store all scores.
         key, value, group = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2), 1
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    with nullcontext() if query.is_cpu else sdpa_kernel(_GPU_BACKENDS, set_priority=True):
+    backends = _FOR_ONE_SHAPE if same_shapes else _FOR_ANY_SHAPE
+    with nullcontext() if query.is_cpu else sdpa_kernel(backends, set_priority=True):
         mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=group > 1)
     return mixed.transpose(1, 2).flatten(0, 1)
 
@@ -76,10 +80,14 @@ def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
 def _attend_flash(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, longest: int, window: int | None) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn  # It imports the compiler, which takes seconds.
 
-    reach = (-1 if window is None else window - 1, 0)
-    mixed = varlen_attn(query, key, value, edges, edges, longest, longest, window_size=reach, **_GROUPED_HEADS)
+    size = query.shape[2]
+    if size % 8:
+        # The kernel needs a multiple of 8, and zeros change no score.
+        query, key, value = (F.pad(part, (0, -size % 8)) for part in (query, key, value))
+    options = {"scale": size**-0.5, "window_size": (-1 if window is None else window - 1, 0)} | _GROUPED_HEADS
+    mixed = varlen_attn(query, key, value, edges, edges, longest, longest, **options)
     assert isinstance(mixed, Tensor)
-    return mixed
+    return mixed[:, :, :size]
 
 
 def _banded_is_faster(query: Tensor, length: int, dropout: float) -> bool:

@@ -19,7 +19,7 @@ from torch.optim.adamw import adamw
 from megatron_lite.architecture import Architecture
 from megatron_lite.errors import UserError
 from megatron_lite.model import cpu
-from megatron_lite.model.attention import flash_can_run
+from megatron_lite.model.attention import USES_CUDNN, flash_can_run
 from megatron_lite.model.norm import Norm
 from megatron_lite.settings import Precision, StepSettings
 
@@ -89,7 +89,8 @@ class Kernels:
             precision = "bf16, with gradients and master weights in fp32"
         else:
             precision = "bf16 weights, computed in fp32 since this CPU has no bf16 arithmetic"
-        attention = "fused" if self.device.type == "cpu" else "cuDNN or flash" if self.flash else "torch's choice"
+        flash = "cuDNN or flash" if USES_CUDNN else "flash"
+        attention = "fused" if self.device.type == "cpu" else flash if self.flash else "torch's choice"
         if self.settings.document_attention or self.architecture.window:
             attention = "variable-length flash" if self.flash else f"{attention}, one document or band at a time"
         compiled = "each block" if self.compiles_blocks else "rotary, gate" if self.compiles else "nothing"

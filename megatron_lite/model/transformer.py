@@ -66,7 +66,8 @@ class Attention(nn.Module):
         elif self.architecture.qk_norm == "all":
             query, key = self._norm_all_heads(query, key)
         query, key = self.rotate(query, context.cos, context.sin), self.rotate(key, context.cos, context.sin)
-        mixed = attend(query, key, value, context.spans, self.window, self.dropout if self.training else 0.0)
+        dropout = self.dropout if self.training else 0.0
+        mixed = attend(query, key, value, context.spans, self.window, dropout, self.training)
         return self.out(mixed.flatten(1))
 
     def _norm_all_heads(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.attention.varlen
+import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.model import attention
@@ -64,17 +65,33 @@ def test_what_is_kept_for_the_backward_pass_grows_no_faster_than_the_length(monk
     assert 0 < kept(2048) <= 2 * kept(1024)
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_flash_attention_is_asked_for_the_same_thing(window, monkeypatch):
+@pytest.mark.parametrize(
+    ("documents", "training", "cudnn"), [(None, True, True), (None, False, False), ([3, 17, 20], True, False)]
+)
+def test_cudnn_is_offered_only_shapes_that_come_again(documents, training, cudnn, monkeypatch):
+    offered, kernel = set(), F.scaled_dot_product_attention
+
+    def noted(*arguments, **options):
+        offered.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return kernel(*arguments, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noted)
+    attend(*(part.to("meta") for part in heads(40)), spans(2, 40, documents), None, 0.0, training)
+    assert offered == {cudnn}
+
+
+@pytest.mark.parametrize(("window", "size"), [(None, 16), (5, 16), (None, 84)])
+def test_flash_attention_is_asked_for_the_same_thing(window, size, monkeypatch):
     """The kernel is replaced by its documented meaning: a query reaches `left` keys back, within its stretch."""
 
     def kernel(query, key, value, edges, key_edges, longest, longest_keys, causal, scale, reach, *rest):
         lengths, (left, right) = np.diff(edges).tolist(), reach
-        assert (edges.dtype, right, scale) == (torch.int32, 0, None)
+        assert (edges.dtype, right, query.shape[2] % 8) == (torch.int32, 0, 0)
+        query = query * scale * query.shape[2] ** 0.5
         assert key_edges is edges and min(longest, longest_keys) >= max(lengths)
         return by_definition(query, key, value, lengths, None if left < 0 else left + 1), None, None
 
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
-    inputs, documents = heads(40), [3, 17, 20]
+    inputs, documents = heads(40, size), [3, 17, 20]
     found = attend(*inputs, spans(2, 40, documents, torch.tensor([0, 3, 20, 40], dtype=torch.int32)), window, 0.0)
     torch.testing.assert_close(found, attend(*inputs, spans(2, 40, documents), window, 0.0))

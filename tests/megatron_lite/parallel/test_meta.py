@@ -109,7 +109,9 @@ def test_gpu_attention_compiles_unbroken_for_any_number_of_documents(changes, gr
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
     torch._dynamo.reset()
-    architecture = new_architecture("qwen3", layers=2, hidden_size=64, ffn_size=128, heads=4, kv_heads=2, **COMMON)
+    # The head size of the ladder's 600M model, which flash attention takes only when padded.
+    shape = COMMON | {"head_size": 84}
+    architecture = new_architecture("qwen3", layers=2, hidden_size=64, ffn_size=128, heads=4, kv_heads=2, **shape)
     model = ParallelModel(architecture, one_rank_of(Layout(2)), StepSettings(compile=True, **FLASH | changes))
     for documents in range(1, 6):
         model.find_gradients((np.arange(33) >= documents)[None], None, 0)
