@@ -141,6 +141,9 @@ class _Run:
         after = replace(after, skipped=after.skipped + 1) if result.skipped else replace(after, rate=rate)
         self._progress = replace(after, train=position)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if result.skipped else 0
+        if after.step % self._log_every == 0 and plan.groups.device.type == "cuda":
+            # The update is only queued. Logging would wait for it anyway, and so keep its time out of the speed.
+            torch.cuda.synchronize()
         if self._reporter:
             # Megatron's log shows the rate that the next update will use.
             shown = schedule.rate(after.clock - after.skipped) if plan.megatron else rate
