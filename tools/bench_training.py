@@ -37,7 +37,7 @@ from megatron_lite.layout import Layout
 from megatron_lite.model import cpu
 from megatron_lite.model.initial import initial_weights
 from megatron_lite.model.kernels import compute_dtype
-from megatron_lite.parallel.groups import Groups, connect
+from megatron_lite.parallel.groups import Groups, connect, prepare_driver
 from megatron_lite.settings import Fp8Recipe, KernelChoice, Precision, Recompute, StepSettings
 from megatron_lite.train.step import ParallelModel
 
@@ -79,12 +79,16 @@ def own_tokens(groups: Groups, options: argparse.Namespace) -> np.ndarray:
     return np.split(tokens, groups.dp.size)[groups.dp.rank]
 
 
+def first_layout(options: argparse.Namespace) -> Layout:
+    return Layout() if options.one_rank else options.layout[0]
+
+
 def ours(groups: Groups, options: argparse.Namespace, documents: bool = False) -> Step:
     chosen = {name: getattr(options, name) for name in ("precision", "recompute", "kernels", "fp8", "compile")}
     settings = StepSettings(micro_batch_size=options.micro_batch, eod_token=EOD, document_attention=documents, **chosen)
     model, tokens = ParallelModel(architecture(options), groups, settings), own_tokens(groups, options)
     model.load(initial_weights(model.architecture, seed=0))
-    if groups.layout == Layout() and not documents:
+    if groups.world.rank == 0 and groups.layout == first_layout(options) and not documents:
         print(*model.describe(), sep="\n", flush=True)
     return lambda: model.train_step(tokens, learning_rate=RATE, step=0)
 
@@ -169,7 +173,9 @@ def profile(step: Step, options: argparse.Namespace) -> dict[str, float]:
         # On a GPU, a named range has the time of its kernels once more.
         if on_gpu == options.cuda and not (on_gpu and event.is_user_annotation):
             # The compiler names its elementwise kernels after their neighbours too.
-            name = event.key.partition("_fused")[0] if event.key.startswith("triton") else event.key
+            name = event.key
+            if name.startswith("triton"):
+                name = "softmax" if re.search(r"softmax|_exp(_|$)", name) else "elementwise"
             part = next(part for part, pattern in PARTS.items() if re.search(pattern, name))
             times[part] += event.self_device_time_total if options.cuda else event.self_cpu_time_total
     return {part: times[part] / max(times.total(), 1) for part in PARTS}
@@ -185,6 +191,7 @@ def serve(pipe: Connection, *arguments: Any) -> None:
 def answer_requests(
     pipe: Connection, build: Callable, layout: Layout, rank: int, store: str, options: argparse.Namespace
 ) -> None:
+    prepare_driver(layout)
     torch.set_num_threads(options.threads)
     os.environ["LOCAL_RANK"] = str(rank)
     backend = "cpu:gloo,cuda:nccl" if options.cuda else "gloo"
@@ -251,7 +258,7 @@ def line_up(options: argparse.Namespace) -> dict[str, tuple[Callable, Layout]]:
         if not options.cuda:
             entries["transformers, tuned allocator"] = (tuned, Layout())
         entries |= {f"transformers, DDP={at.dp}": (stock, at) for at in options.layout if at.dp == at.world_size}
-    return entries
+    return {name: entry for name, entry in entries.items() if options.one_rank or entry[1] != Layout()}
 
 
 def report(contestants: dict[str, Contestant], products: list[Contestant], options: argparse.Namespace) -> None:
@@ -264,7 +271,7 @@ def report(contestants: dict[str, Contestant], products: list[Contestant], optio
     for rate, ranks in zip(together, (each.layout.world_size for each in products[2:]), strict=True):
         print(f"{ranks} ranks that only multiply, and never communicate: {ranks * rate / best:.2f} times one")
     print(f"\n{'':38}{'tokens/s':>10}{'speed':>8}{'by round':>11}{'of torch.mm':>13}{'of best':>9}{'MB/rank':>9}")
-    first = contestants["megatron_lite"].seconds
+    first = next(iter(contestants.values())).seconds
     for name, contestant in contestants.items():
         seconds = statistics.median(contestant.seconds)
         shares = [tokens / seconds * flops / contestant.layout.world_size / peak for peak in peaks]
@@ -309,6 +316,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--fp8", choices=get_args(Fp8Recipe))
     add("--compile", action=switch)
     add("--peer", action=switch, default=True, help="run transformers too")
+    add("--one-rank", action=switch, default=True, help="run on one rank too; leave it out if the model is too large")
     add("--profile", action=switch, default=True)
     add("--rounds", type=count, default=5)
     add("--threads", type=count, default=1, help="for each rank")
@@ -320,6 +328,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     options.side = 8192 if options.cuda else 256 if options.model == "tiny" else 2048
     if any(options.rows % layout.dp for layout in options.layout):
         parser.error("--rows must be a multiple of each layout's dp")
+    if not options.one_rank and (options.documents or not set(options.layout) - {Layout()}):
+        parser.error("--no-one-rank needs a --layout of several ranks, and cannot go with --documents")
     return options
 
 

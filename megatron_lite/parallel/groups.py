@@ -47,11 +47,15 @@ def connect(layout: Layout, device: torch.device | None = None) -> Iterator[Grou
         dist.destroy_process_group()
 
 
-def _own_device(layout: Layout) -> torch.device:
+def prepare_driver(layout: Layout) -> None:
+    """It has an effect only before anything asks for a GPU, as joining over NCCL does."""
     if layout.tp > 1:
         # One hardware queue starts kernels in the order given: a collective before the product that it hides behind.
-        # It comes before the next line, which starts the driver.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def _own_device(layout: Layout) -> torch.device:
+    prepare_driver(layout)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, found = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()

@@ -39,6 +39,7 @@ def test_the_benchmark_reports_every_contestant():
         ("--layout ep=2", "must name tp, pp and dp"),
         ("--layout tp", "is not a whole number"),
         ("--rounds 0", "is not a whole number"),
+        ("--no-one-rank", "needs a --layout"),
         ("--kernels apex", "need a GPU"),
     ],
 )
@@ -51,10 +52,21 @@ def test_the_benchmark_explains_a_bad_option(options, message):
 def test_the_gpu_check_tells_right_gradients_from_wrong(monkeypatch):
     monkeypatch.setattr(gpu_check, "LENGTH", 16)
     cases, deadline = {case.name: case for case in gpu_check.cases(2)}, time.monotonic() + 500
-    assert gpu_check.run(cases["uneven shares"], False, deadline) == "passed"
+    assert gpu_check.run(cases["uneven shares"], False, deadline, "fork") == "passed"
     assert gpu_check.run(cases["apex"], False, deadline).startswith("not available")
     monkeypatch.setattr(Bucket, "_sum_shared", lambda bucket: None)
-    assert re.match(r"FAILED.*layernorm\.weight", gpu_check.run(cases["uneven shares"], False, deadline), re.DOTALL)
+    verdict = gpu_check.run(cases["uneven shares"], False, deadline, "fork")
+    assert re.match(r"FAILED.*layernorm\.weight", verdict, re.DOTALL)
+
+
+def test_a_case_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(gpu_check, "measure", lambda *arguments, **changes: time.sleep(500))
+    assert gpu_check.run(gpu_check.cases(1)[0], False, time.monotonic() + 1, "fork") == gpu_check.TOO_LONG
+    assert gpu_check.run_trainer(1, time.monotonic()) == gpu_check.TOO_LONG
+
+
+def test_the_gpu_check_trains_and_resumes_with_the_real_command():
+    assert gpu_check.run_trainer(1, time.monotonic() + 500) == "passed"
 
 
 def test_without_a_gpu_the_check_does_not_pass(monkeypatch, capsys):
