@@ -46,7 +46,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         return
     rows = len(total) if total.numel() <= _CACHED_ELEMENTS else _ROWS
     for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        # The product transposes `factor`, which torch does ten times faster if it has no gaps.
+        # The product transposes `factor`, which torch does several times faster if it has no gaps.
         part.add_(matmul(factor.T.contiguous().T, right))
 
 

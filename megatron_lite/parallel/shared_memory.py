@@ -1,4 +1,4 @@
-"""Gathers and sums between CPU ranks on one machine, which gloo would send through TCP at ten times the cost.
+"""Gathers and sums between CPU ranks on one machine, which gloo would send through TCP at several times the cost.
 
 Each rank has two outboxes that all the others can read. In a round it fills one, tells the others, waits to be told
 by them, and reads theirs. Rounds take turns in the two outboxes: a peer that has posted in a round has finished reading
