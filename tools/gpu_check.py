@@ -25,6 +25,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from megatron_lite.architecture import Architecture
+from megatron_lite.data.workers import available_cores
 from megatron_lite.errors import UserError
 from megatron_lite.families import new_architecture
 from megatron_lite.layout import Layout, box_slices
@@ -85,7 +86,8 @@ def cases(gpus: int) -> list[Case]:
         widest = Layout(2, 2, min(gpus // 4, 4)) if gpus >= 4 else Layout(tp=2)
         found += [
             Case("default, data parallel", "qwen3", default, Layout(dp=2)),
-            Case("compiled, parallel", "olmo2", compiled, widest),
+            Case("compiled, parallel", "olmo2", compiled | documents, widest),
+            Case("compiled, whole rows", "olmo2", compiled, pair),
             Case("pipeline", "gemma", plain, Layout(pp=min(gpus, 3))),
             Case("pipeline, one micro-batch", "llama2", plain | {"micro_batch_size": ROWS}, Layout(pp=2)),
             Case("uneven shares", "qwen2", plain | documents, Layout(tp=min(gpus, 7))),
@@ -96,7 +98,7 @@ def cases(gpus: int) -> list[Case]:
         Case("apex", "llama2", {"kernels": "apex", "compile": False}, pair),
         Case("Transformer Engine", "gemma", engine | {"compile": True}, pair),
         *(
-            Case(f"FP8, {fp8}", "qwen2", engine | {"fp8": fp8}, pair if fp8 == "delayed" else Layout())
+            Case(f"FP8, {fp8}", "qwen2", engine | {"fp8": fp8}, pair)
             for fp8 in ("delayed", "current", "block", "mxfp8")
         ),
     ]
@@ -258,7 +260,7 @@ def main() -> int:
         return work(min(time.monotonic() + CASE_SHARE * seconds, deadline - BENCHMARK_SHARE * seconds * measures))
 
     # A case spends most of its time importing and compiling, so several run at once.
-    at_once = min(len(os.sched_getaffinity(0)) // CORES_PER_CASE, MOST_AT_ONCE)
+    at_once = min(available_cores() // CORES_PER_CASE, MOST_AT_ONCE)
     passed, pool = True, ThreadPoolExecutor(max(at_once, 1))
     try:
         verdicts = pool.map(in_time, [work for _, _, work in checks])

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from megatron_lite.data.workers import available_cores
 from megatron_lite.errors import RunError, UserError
 from megatron_lite.train.signals import STOP_SIGNALS, Stopped
 from megatron_lite.train.slurm import Node, srun_command, this_node
@@ -77,7 +78,7 @@ def _run_ranks(arguments: Sequence[str], processes: int, node: Node) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // processes)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // processes)))
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_DIE)
     # The ranks explain their own failures.
     for name in logging.root.manager.loggerDict:
@@ -119,10 +120,6 @@ def _exit_like(failures: dict[int, Any], stopping: bool) -> NoReturn:
             hint = " That is most often the kernel, out of memory." if failure.exitcode == -signal.SIGKILL else ""
             raise RunError(f"rank {rank} on {socket.gethostname()} was killed by {failure.signal_name()}.{hint}")
     sys.exit(RunError.exit_status)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

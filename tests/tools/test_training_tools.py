@@ -22,7 +22,8 @@ def test_the_benchmark_reports_every_contestant():
     options = "--model tiny --rows 2 --length 16 --micro-batch 1 --documents 4 --layout dp=2 --rounds 1"
     command = [sys.executable, ROOT / "tools/bench_training.py", *options.split()]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"^(\S.*?) +[\d,]+ +[\d.]+ +[\d.]+-[\d.]+ +\d+% +\d+% +[\d,]+$", printed, re.MULTILINE) == [
+    row = r"^(\S.*?) +[\d,]+ +\d+\.\d\d +\d+\.\d\d-\d+\.\d\d +\d+% +\d+% +[\d,]+$"
+    assert re.findall(row, printed, re.MULTILINE) == [
         "megatron_lite",
         "megatron_lite, documents of 4",
         "megatron_lite, TP=1 PP=1 DP=2",

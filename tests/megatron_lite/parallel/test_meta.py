@@ -104,13 +104,13 @@ def test_state_shrinks_with_each_kind_of_parallelism():
     assert held(Layout(4, 2, 3)) == pytest.approx((6 * count / 8, 12 * count / 24), rel=1e-3)
 
 
+@pytest.mark.parametrize("head_size", [128, 84], ids=["aligned", "padded"])
 @pytest.mark.parametrize(("changes", "graphs"), [({}, 5), ({"document_attention": False}, 4)], ids=["varlen", "dense"])
-def test_gpu_attention_compiles_unbroken_for_any_number_of_documents(changes, graphs, monkeypatch):
+def test_gpu_attention_compiles_unbroken_for_any_number_of_documents(changes, graphs, head_size, monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
     torch._dynamo.reset()
-    # The head size of the ladder's 600M model, which flash attention takes only when padded.
-    shape = COMMON | {"head_size": 84}
+    shape = COMMON | {"head_size": head_size}
     architecture = new_architecture("qwen3", layers=2, hidden_size=64, ffn_size=128, heads=4, kv_heads=2, **shape)
     model = ParallelModel(architecture, one_rank_of(Layout(2)), StepSettings(compile=True, **FLASH | changes))
     for documents in range(1, 6):

@@ -76,7 +76,6 @@ def duration(stages, micro_batches, halves):
                 kind, index, source, target = passes.pop(0)
                 start = max(clocks[stage], sent.get((source, stage, index), 0))
                 clocks[stage] = sent[stage, target, index] = start + 1 + (kind == "backward")
-                sent.pop((stage, None, index), None)
     return max(clocks)
 
 
