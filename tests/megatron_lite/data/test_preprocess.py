@@ -55,7 +55,7 @@ def native(corpus, prefix, *flags, tokenizer=SENTENCEPIECE, status=0):
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("name", ["llm_a", "llm_b", "llm_a_newtokens"])
 def test_the_bytes_are_megatrons_for_any_number_of_workers(tmp_path, monkeypatch, name, workers):
-    """Corpus a begins with an empty text, which crashed Megatron-LM (its issue 62)."""
+    """Corpus a begins with an empty text, which crashed Megatron-LM."""
     monkeypatch.setattr(preprocess, "_CHARACTERS_PER_CHUNK", 200)
     monkeypatch.setattr(preprocess, "available_cores", lambda: 3)
     flags = [f"--input={RECORDED}/corpus_{name[4]}.jsonl", f"--output_prefix={tmp_path / name}", f"--workers={workers}"]
@@ -100,7 +100,7 @@ def test_a_large_vocabulary_is_stored_as_int32(tmp_path):
 
 
 def test_merging_gives_megatrons_bytes(tmp_path):
-    """Megatron-LM's issue 81 lost the document index."""
+    """The document index must survive, which a merge in Megatron-LM lost."""
     (tmp_path / "parts").mkdir()
     for path in RECORDED.glob("llm_?_text_document.*"):
         shutil.copy(path, tmp_path / "parts")
